@@ -1,0 +1,1 @@
+"""FLOPs and bytes of an op, one module per op family."""

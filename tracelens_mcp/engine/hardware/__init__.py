@@ -1,0 +1,1 @@
+"""GPU models: their peaks, and recognising them in a trace."""

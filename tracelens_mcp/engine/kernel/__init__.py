@@ -1,0 +1,1 @@
+"""Inside one kernel: thread traces, counters and occupancy."""

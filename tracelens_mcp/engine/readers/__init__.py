@@ -1,0 +1,1 @@
+"""One reader per profiler format; each yields the tables of `trace.tables`."""

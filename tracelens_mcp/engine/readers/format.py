@@ -1,0 +1,26 @@
+"""What a reader offers the loader."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelens_mcp.engine.trace.tables import Recording
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    recognises: Callable[[Path, bytes], bool]
+    """Given a file and its first bytes (see `source.read_head`): is it in this format?"""
+    read: Callable[[Sequence[Path]], list[Recording]]
+    """One recording per rank or process. Runs in a parser process; faults of the input are TraceLensErrors."""
+    set_key: Callable[[Path], str] | None = None
+    """For a format that spreads one trace over files: those with one key, in one folder, are read together."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """The files that one call of a reader takes."""
+
+    format: str
+    files: tuple[Path, ...]

@@ -1,0 +1,1 @@
+"""What analyses return. Only pydantic is imported here, so listing the tools stays quick."""

@@ -1,0 +1,77 @@
+"""What every result has, and the number types that round to what a trace can resolve."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypedDict, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from tracelens_mcp.engine.errors import Notice
+
+Micros = Annotated[float, AfterValidator(lambda value: round(value, 3) + 0.0)]
+Percent = Annotated[float, AfterValidator(lambda value: round(value, 2) + 0.0)]
+Rate = Annotated[float, AfterValidator(lambda value: float(f"{value:.5g}"))]
+
+RowT = TypeVar("RowT")
+T = TypeVar("T")
+
+
+class Model(BaseModel):
+    """A docstring under a field becomes its description in the schema and the tool reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Call(Model):
+    """A tool call that can be made as it stands."""
+
+    tool: str
+    arguments: dict[str, Any]
+
+
+class Result(Model):
+    warnings: list[Notice] = Field(default_factory=list)
+    """Whatever weakens this answer."""
+    next: str | None = None
+    """The call worth making next."""
+
+    def pictures(self) -> list[str]:
+        """Paths of PNG files to show with the answer."""
+        return []
+
+
+class Paged(Result, Generic[RowT]):
+    rows: list[RowT]
+    total_rows: int
+    limit: int
+    offset: int
+
+
+class PageFields(TypedDict):
+    total_rows: int
+    limit: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Page:
+    """Which rows to build. The default is all of them."""
+
+    limit: int | None = None
+    offset: int = 0
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.offset, None if self.limit is None else self.offset + self.limit)
+
+    def of(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.rows])
+
+    def fields(self, total_rows: int) -> PageFields:
+        limit = total_rows if self.limit is None else self.limit
+        return {"total_rows": total_rows, "limit": limit, "offset": self.offset}
+
+
+ALL_ROWS = Page()

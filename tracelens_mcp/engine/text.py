@@ -1,0 +1,90 @@
+"""Names and figures as text. A name comes from a trace, so it must never act as markup or a control code."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+EMPTY_CELL = "—"
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
+_OPENS_TAG = re.compile(r"<(?=[A-Za-z/!?])")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Markup(str):
+    """Markdown that is already safe, which `escape` leaves alone."""
+
+
+def printable(text: str) -> str:
+    """One line with no control characters."""
+    return _CONTROL.sub(" ", text)
+
+
+def shorten(text: str, width: int = 100) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def escape(text: str) -> Markup:
+    """Text that opens no tag, comment, link, code span or table cell in Markdown.
+
+    A bar becomes a broken bar, since the report's consumers drop a row that holds even an escaped one.
+    """
+    if isinstance(text, Markup):
+        return text
+    inert = _OPENS_TAG.sub("&lt;", printable(text))
+    for markup, plain in (("-->", "--&gt;"), ("|", "¦"), ("`", "'"), ("](", "] ("), ("**", "* *")):
+        inert = inert.replace(markup, plain)
+    return Markup(inert)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text that no spreadsheet takes for a formula."""
+    plain = printable(text)
+    return "'" + plain if plain.lstrip().startswith(_FORMULA_STARTS) else plain
+
+
+def number(value: float) -> str:
+    """Whole numbers in full; others to at least four significant digits."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.1f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return EMPTY_CELL
+    return f"{microseconds:.1f} µs" if abs(microseconds) < 1000 else f"{microseconds / 1000:,.2f} ms"
+
+
+def size(count: float | None) -> str:
+    """Bytes in decimal units."""
+    if count is None:
+        return EMPTY_CELL
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= scale:
+            return f"{count / scale:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def percent(value: float | None) -> str:
+    return EMPTY_CELL if value is None else f"{value:.1f}%"
+
+
+def plural(count: int, noun: str, nouns: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def cell(value: object) -> str:
+    if value is None or value == "":
+        return EMPTY_CELL
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return number(value)
+    return escape(value if isinstance(value, str) else str(value))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    """A Markdown table whose cells are escaped."""
+    lines = ["| " + " | ".join(map(escape, headings)) + " |", "|" + "---|" * len(headings)]
+    lines += ["| " + " | ".join(map(cell, row)) + " |" for row in rows]
+    return Markup("\n".join(lines))

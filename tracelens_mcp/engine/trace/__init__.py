@@ -1,0 +1,1 @@
+"""The tables, and the links and call tree built over them."""

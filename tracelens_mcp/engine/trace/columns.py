@@ -1,0 +1,85 @@
+"""A table as a dataclass of equally long numpy arrays."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+NONE = -1
+"""In a column of ids, rows or sizes: there is none, or it was not recorded."""
+
+
+def column(dtype: DTypeLike, absent: int = NONE) -> Any:
+    """Declare a column, with the value it takes where `Table.of` is not given it."""
+    return dataclasses.field(metadata={"dtype": np.dtype(dtype), "absent": absent})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    @classmethod
+    def of(cls, **given: ArrayLike) -> Self:
+        """A table from some of its columns; a scalar fills its column."""
+        fields = {field.name: field.metadata for field in dataclasses.fields(cls)}
+        arrays = {name: np.asarray(values, fields[name]["dtype"]) for name, values in given.items()}
+        lengths = {len(array) for array in arrays.values() if array.ndim}
+        if len(lengths) > 1:
+            raise ValueError(f"columns of {cls.__name__} differ in length: {sorted(lengths)}")
+        length = lengths.pop() if lengths else 0
+        for name, field in fields.items():
+            if name not in arrays or not arrays[name].ndim:
+                # A view with stride 0: a column that holds one value costs no memory.
+                value = np.asarray(arrays.get(name, field["absent"]), field["dtype"])
+                arrays[name] = np.broadcast_to(value, length)
+        return cls(**arrays)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        if not parts:
+            return cls.of()
+        joined = {}
+        for name in parts[0].columns():
+            arrays = [getattr(part, name) for part in parts if len(part)] or [getattr(parts[0], name)]
+            uniform = all(_is_uniform(array) and array[0] == arrays[0][0] for array in arrays)
+            length = sum(map(len, arrays))
+            joined[name] = np.broadcast_to(arrays[0][0], length) if uniform else np.concatenate(arrays)
+        return cls(**joined)
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def take(self, rows: Ints | Mask) -> Self:
+        index = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
+        return type(self)(
+            **{
+                name: np.broadcast_to(array[0], len(index)) if _is_uniform(array) else array[index]
+                for name, array in self.columns().items()
+            }
+        )
+
+    def replace(self, **changed: ArrayLike) -> Self:
+        """A copy with some columns changed. Columns are shared and may be read-only: never write into one."""
+        return self.of(**{**self.columns(), **changed})
+
+    def __len__(self) -> int:
+        return len(getattr(self, dataclasses.fields(self)[0].name))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.columns().values() if not _is_uniform(array))
+
+
+def _is_uniform(array: NDArray[Any]) -> bool:
+    return len(array) > 0 and array.strides == (0,)
+
+
+def lookup(values: NDArray[Any], rows: Ints, absent: int = NONE) -> NDArray[Any]:
+    """`values[rows]`, with `absent` where a row is NONE."""
+    if not len(values):
+        return np.full(len(rows), absent, values.dtype)
+    return np.where(rows >= 0, values[rows], np.asarray(absent, values.dtype))

@@ -1,0 +1,218 @@
+"""The tables that every reader fills. Format quirks end at the reader.
+
+Times are int64 nanoseconds after `Metadata.base_ns`. Rows may come in any order. Columns under
+"set by linking" are left out by readers.
+
+`args` indexes `Recording.blobs`: JSON objects in torch.profiler's vocabulary, whatever the format.
+Ops have "Input Dims", "Input type", "Input Strides" and "Concrete Inputs"; kernels have "grid" (in
+blocks) and "block"; collectives have "Collective name", "In msg nelems" and so on. A blob holds only
+keys that its reader knows, and no per-event id, so that equal calls share one.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.trace.columns import Ints, Mask, Table, column
+
+T = TypeVar("T")
+
+
+class HostKind(IntEnum):
+    """Of spans with equal times, the lower kind is the outer one."""
+
+    ANNOTATION = 0  # record_function, NVTX and ROCTx ranges
+    FRAME = 1  # a Python frame, named "file.py(line): function"
+    MODULE = 2  # a module or name scope, named without a prefix: "BertLayer_3"
+    OP = 3
+    API = 4  # a CUDA, HIP or HSA call
+
+
+class GpuKind(IntEnum):
+    KERNEL = 0
+    MEMCPY = 1
+    MEMSET = 2
+
+
+class Direction(IntEnum):
+    UNKNOWN = 0
+    HOST_TO_DEVICE = 1
+    DEVICE_TO_HOST = 2
+    DEVICE_TO_DEVICE = 3
+    PEER_TO_PEER = 4
+    HOST_TO_HOST = 5
+
+
+class SyncKind(IntEnum):
+    STREAM = 0
+    CONTEXT = 1
+    EVENT = 2
+    STREAM_WAIT_EVENT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class HostSpans(Table):
+    """What host threads did. Linking sorts them by thread, then start, outer spans first."""
+
+    start: Ints = column(np.int64)
+    end: Ints = column(np.int64)
+    thread: Ints = column(np.int32)  # index into Metadata.threads
+    kind: Ints = column(np.int8)
+    name: Ints = column(np.int32)  # index into Recording.names
+    args: Ints = column(np.int32)
+    correlation: Ints = column(np.int64)  # of an API call; unique within a recording
+    external_id: Ints = column(np.int64)
+    sequence: Ints = column(np.int64)  # autograd's sequence number
+    # Set by linking:
+    parent: Ints = column(np.int32)  # the innermost span that encloses this one
+    forward: Ints = column(np.int32)  # of an op in a backward pass: the forward op that it differentiates
+    captured: Mask = column(
+        np.bool_, absent=False
+    )  # taken from a graph capture: its times are not this run's
+
+
+@dataclass(frozen=True, eq=False)
+class GpuEvents(Table):
+    """Work on GPUs, with usable times. Linking sorts it by start."""
+
+    start: Ints = column(np.int64)
+    end: Ints = column(np.int64)
+    device: Ints = column(np.int32)  # a Device.id
+    stream: Ints = column(np.int32)  # index into Metadata.streams
+    kind: Ints = column(np.int8)
+    name: Ints = column(np.int32)
+    args: Ints = column(np.int32)
+    correlation: Ints = column(np.int64)  # of its launch; 0 where the tracer lost it, NONE where it has none
+    external_id: Ints = column(np.int64)  # without a correlation: shared with its launch, else with its op
+    bytes: Ints = column(np.int64)  # of a copy or memset
+    direction: Ints = column(np.int8, absent=Direction.UNKNOWN)
+    # Set by linking. The first five are rows of HostSpans.
+    launch: Ints = column(np.int32)
+    op: Ints = column(np.int32)  # the innermost op around the launch
+    module: Ints = column(np.int32)  # the innermost module; for backward work, that of its forward op
+    source: Ints = column(np.int32)  # the innermost frame outside the framework; likewise
+    annotation: Ints = column(np.int32)  # the innermost annotation
+    call: Ints = column(np.int32)  # shared by the events of one execution of an op; with no op, of a launch
+    step: Ints = column(np.int32)  # row of Steps
+    early: Mask = column(np.bool_, absent=False)  # queued before recording began; analyses leave it out
+    in_graph: Mask = column(np.bool_, absent=False)
+    backward: Mask = column(np.bool_, absent=False)
+    communication: Mask = column(np.bool_, absent=False)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryEvents(Table):
+    """Allocations and frees. Linking sorts them by time."""
+
+    time: Ints = column(np.int64)
+    thread: Ints = column(np.int32)
+    on_gpu: Mask = column(np.bool_, absent=False)
+    device: Ints = column(np.int32)  # the allocator's ordinal, which on ROCm is not the kernels' device id
+    address: Ints = column(np.int64)
+    bytes: Ints = column(np.int64, absent=0)  # negative for a free
+    allocated: Ints = column(np.int64)
+    reserved: Ints = column(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class SyncRecords(Table):
+    """What a synchronising API call waited for, where the profiler recorded it."""
+
+    start: Ints = column(np.int64)
+    end: Ints = column(np.int64)
+    kind: Ints = column(np.int8)
+    correlation: Ints = column(np.int64)
+    device: Ints = column(np.int32)
+    stream: Ints = column(np.int32)
+    awaited_stream: Ints = column(np.int32)
+    awaited_correlation: Ints = column(np.int64)  # of the call that recorded the event
+
+
+@dataclass(frozen=True, eq=False)
+class AutogradFlows(Table):
+    """The two ends of each arrow from a forward op's start to its backward node's start."""
+
+    id: Ints = column(np.int64)
+    time: Ints = column(np.int64)
+    thread: Ints = column(np.int32)
+    is_backward: Mask = column(np.bool_, absent=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Table):
+    """Training or serving steps in time order, found by linking."""
+
+    number: Ints = column(np.int64)  # as users name it: ProfilerStep's N, else counted from 0
+    span: Ints = column(np.int32)  # its annotation's row of HostSpans
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, under the id that its events carry. What the trace does not say is None."""
+
+    id: int
+    name: str | None = None
+    compute_units: int | None = None
+    memory_bytes: int | None = None
+    compute_capability: str | None = None  # "9.4"
+    warp_size: int | None = None
+    clock_mhz: int | None = None
+    gfx: str | None = None  # "gfx942"
+
+
+@dataclass(frozen=True)
+class Thread:
+    pid: str
+    tid: str
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    name: str
+    description: str | None = None
+    size: int | None = None
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The known facts about a recording. Nothing else from a file's header is kept: it may hold secrets."""
+
+    format: str
+    base_ns: int = 0  # add to a time to get the profiler's own clock, the epoch's where it is known
+    rank: int | None = None
+    world_size: int | None = None
+    backend: str | None = None
+    process_groups: tuple[ProcessGroup, ...] = ()
+    visible_gpus: int | None = None
+    devices: tuple[Device, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    streams: tuple[str, ...] = ()  # labels, as written
+    notices: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One rank's events."""
+
+    metadata: Metadata
+    names: list[str]
+    blobs: list[bytes]
+    host: HostSpans = field(default_factory=HostSpans.of)
+    gpu: GpuEvents = field(default_factory=GpuEvents.of)
+    memory: MemoryEvents = field(default_factory=MemoryEvents.of)
+    syncs: SyncRecords = field(default_factory=SyncRecords.of)
+    flows: AutogradFlows = field(default_factory=AutogradFlows.of)
+    steps: Steps = field(default_factory=Steps.of)
+
+
+class Interner(dict[T, int], Generic[T]):
+    """Numbers values in the order first seen; `list(interner)` is the pool. Hits run at dict speed."""
+
+    def __missing__(self, value: T) -> int:
+        self[value] = index = len(self)
+        return index

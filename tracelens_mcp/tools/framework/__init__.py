@@ -1,0 +1,1 @@
+"""What all tools share: how one is defined, its common arguments and how a call is answered."""

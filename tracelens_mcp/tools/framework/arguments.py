@@ -1,0 +1,93 @@
+"""Arguments as clients really send them, and a schema plain enough for every client."""
+
+import json
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from tracelens_mcp.engine.results.base import Page
+
+MAX_ROWS = 200
+
+
+class Arguments(BaseModel):
+    """A docstring under a field is its description. Give each field one type, optionally `| None`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _undo_client_mangling(cls, given: Any) -> Any:
+        """Clients send "null" or "" for an absent value, and lists as JSON text."""
+        if not isinstance(given, dict):
+            return given
+        cleaned = {}
+        for name, value in given.items():
+            field = cls.model_fields.get(name)
+            if field and (value is None or value in ("", "null")):
+                continue
+            if field and isinstance(value, str) and _is_list(field.annotation):
+                try:
+                    value = json.loads(value)
+                except (ValueError, RecursionError):
+                    raise ValueError(f"{name} must be a JSON list") from None
+            cleaned[name] = value
+        return cleaned
+
+    @classmethod
+    def input_schema(cls) -> dict[str, Any]:
+        schema = cls.model_json_schema(schema_generator=_PlainSchema)
+        plain: dict[str, Any] = _inlined(schema, schema.pop("$defs", {}))
+        plain.pop("description", None)
+        return plain
+
+
+class PagedArguments(Arguments):
+    limit: int = Field(default=15, ge=1, le=MAX_ROWS)
+    """Rows to return."""
+    offset: int = Field(default=0, ge=0)
+    """Rows to skip."""
+
+    @property
+    def page(self) -> Page:
+        return Page(self.limit, self.offset)
+
+
+def _is_list(annotation: Any) -> bool:
+    return get_origin(annotation) is list or any(map(_is_list, get_args(annotation)))
+
+
+class _PlainSchema(GenerateJsonSchema):
+    """No `anyOf` for optional values, and no titles or null defaults, which only cost tokens."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        generated = super().default_schema(schema)
+        return {key: value for key, value in generated.items() if (key, value) != ("default", None)}
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        return {key: value for key, value in super().model_schema(schema).items() if key != "title"}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(node, list):
+        return [_inlined(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    own = {key: _inlined(value, definitions) for key, value in node.items() if key != "$ref"}
+    if "$ref" not in node:
+        return own
+    return {**_inlined(definitions[node["$ref"].rpartition("/")[2]], definitions), **own}
