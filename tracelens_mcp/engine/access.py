@@ -32,9 +32,7 @@ class Access:
         try:
             resolved.stat()
         except PermissionError:
-            raise TraceLensError(
-                "not_allowed", f"No permission to read {resolved}. Check its mode."
-            ) from None
+            raise TraceLensError("not_allowed", f"No permission to read {resolved}. Check its mode.") from None
         except OSError:
             raise TraceLensError(
                 "not_found",
@@ -42,8 +40,7 @@ class Access:
             ) from None
         if not (resolved.is_file() or resolved.is_dir()):
             raise TraceLensError(
-                "unsupported_format",
-                f"{resolved} is a pipe, socket or device. Save the trace to a file first.",
+                "unsupported_format", f"{resolved} is a pipe, socket or device. Save the trace to a file first."
             )
         return resolved
 
@@ -52,6 +49,4 @@ def _resolve(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(os.path.realpath(Path(path).expanduser()))
     except (ValueError, RuntimeError, OSError) as error:
-        raise TraceLensError(
-            "bad_argument", f"{os.fspath(path)!r:.200} is not a usable path: {error}."
-        ) from None
+        raise TraceLensError("bad_argument", f"{os.fspath(path)!r:.200} is not a usable path: {error}.") from None

@@ -28,9 +28,7 @@ class Destination:
             raise TraceLensError("not_allowed", f"{target} is an input. Choose another output path.")
         with _explained(target):
             if target.exists() and not target.is_file():
-                raise TraceLensError(
-                    "bad_argument", f"{target} is not a plain file. Give the path of a file."
-                )
+                raise TraceLensError("bad_argument", f"{target} is not a plain file. Give the path of a file.")
             if target.exists() and not self.overwrite and _digest(target) not in self._ledger(target):
                 raise TraceLensError(
                     "not_allowed",
@@ -82,6 +80,5 @@ def _explained(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise TraceLensError(
-            "not_allowed",
-            f"Cannot write {target}: {error.strerror or error}. Fix that, or choose another path.",
+            "not_allowed", f"Cannot write {target}: {error.strerror or error}. Fix that, or choose another path."
         ) from error

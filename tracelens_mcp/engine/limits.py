@@ -22,16 +22,13 @@ class Limit:
         if not text:
             return self.default
         if not text.isdecimal() or int(text) == 0:
-            raise TraceLensError(
-                "bad_argument", f"{self.variable} is {text!r}; set it to a whole number above 0."
-            )
+            raise TraceLensError("bad_argument", f"{self.variable} is {text!r}; set it to a whole number above 0.")
         return int(text)
 
     def exceeded(self, by_what: str) -> TraceLensError:
         return TraceLensError(
             "too_large",
-            f"{by_what} passes the limit of {self.value:,} {self.meaning}. "
-            f"If that is expected, raise {self.variable}.",
+            f"{by_what} passes the limit of {self.value:,} {self.meaning}. If that is expected, raise {self.variable}.",
         )
 
 

@@ -12,10 +12,6 @@ from tracelens_mcp.tools.framework.definition import TOOLSETS, AnyTool
 
 @functools.cache
 def all_tools() -> dict[str, AnyTool]:
-    modules = [
-        importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}.")
-    ]
+    modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}.")]
     tools: list[AnyTool] = [module.TOOL for module in modules if hasattr(module, "TOOL")]
-    return {
-        tool.name: tool for tool in sorted(tools, key=lambda tool: (TOOLSETS.index(tool.toolset), tool.name))
-    }
+    return {tool.name: tool for tool in sorted(tools, key=lambda tool: (TOOLSETS.index(tool.toolset), tool.name))}

@@ -19,9 +19,7 @@ T = TypeVar("T")
 class Model(BaseModel):
     """A docstring under a field becomes its description in the schema and the tool reference."""
 
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
 
 
 class Call(Model):

@@ -69,9 +69,7 @@ class HostSpans(Table):
     # Set by linking:
     parent: Ints = column(np.int32)  # the innermost span that encloses this one
     forward: Ints = column(np.int32)  # of an op in a backward pass: the forward op that it differentiates
-    captured: Mask = column(
-        np.bool_, absent=False
-    )  # taken from a graph capture: its times are not this run's
+    captured: Mask = column(np.bool_, absent=False)  # taken from a graph capture: its times are not this run's
 
 
 @dataclass(frozen=True, eq=False)

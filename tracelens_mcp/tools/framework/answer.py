@@ -35,15 +35,11 @@ def answer(tool: AnyTool, given: Mapping[str, Any], workspace: Workspace) -> Ans
     """Every failure leaves as a TraceLensError."""
     arguments = parse_arguments(tool, given)
     try:
-        return _fitted(
-            tool, tool.run(arguments, workspace), asked_for_rows="limit" in arguments.model_fields_set
-        )
+        return _fitted(tool, tool.run(arguments, workspace), asked_for_rows="limit" in arguments.model_fields_set)
     except TraceLensError:
         raise
     except MemoryError:
-        raise TraceLensError(
-            "too_large", f"{tool.name} ran out of memory. Narrow the scope to one step."
-        ) from None
+        raise TraceLensError("too_large", f"{tool.name} ran out of memory. Narrow the scope to one step.") from None
     except Exception as error:
         log.exception("%s failed", tool.name)
         raise TraceLensError(
@@ -78,9 +74,7 @@ def _problem(detail: Mapping[str, Any]) -> str:
 
 def _fitted(tool: AnyTool, result: Result, asked_for_rows: bool) -> Answer:
     result.warnings = list(dict.fromkeys(result.warnings))
-    text_chars, json_chars = (
-        (MAX_CHARS, MAX_CHARS) if asked_for_rows else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
-    )
+    text_chars, json_chars = (MAX_CHARS, MAX_CHARS) if asked_for_rows else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
     shown = result
     while True:
         text = _markdown(tool, shown)
@@ -89,14 +83,11 @@ def _fitted(tool: AnyTool, result: Result, asked_for_rows: bool) -> Answer:
         if excess <= 1 or not isinstance(shown, Paged) or len(shown.rows) <= 1:
             break
         kept = max(1, min(len(shown.rows) - 1, int(len(shown.rows) / excess) + 1))
-        cut = Notice(
-            "rows_cut", f"Only {kept} rows fit in one answer; continue with offset={shown.offset + kept}."
-        )
+        cut = Notice("rows_cut", f"Only {kept} rows fit in one answer; continue with offset={shown.offset + kept}.")
         shown = result.model_copy(update={"rows": shown.rows[:kept], "warnings": [*result.warnings, cut]})
     if max(text_size, json_size) > MAX_CHARS:
         raise TraceLensError(
-            "too_large",
-            f"The answer passes {MAX_CHARS:,} characters. Ask for less, or use export to get a file.",
+            "too_large", f"The answer passes {MAX_CHARS:,} characters. Ask for less, or use export to get a file."
         )
     return Answer(shown, text)
 
@@ -109,9 +100,7 @@ def _markdown(tool: AnyTool, result: Result) -> str:
         more = f"; offset={last} gives more" if last < result.total_rows else ""
         parts.append(f"{shown} of {result.total_rows:,}{more}.")
     if result.warnings:
-        parts.append(
-            "\n".join(f"- Warning ({notice.code}): {escape(notice.message)}" for notice in result.warnings)
-        )
+        parts.append("\n".join(f"- Warning ({notice.code}): {escape(notice.message)}" for notice in result.warnings))
     if result.next:
         parts.append(f"Next: {escape(result.next)}")
     return "\n\n".join(parts)

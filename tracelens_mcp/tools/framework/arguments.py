@@ -16,11 +16,7 @@ class Arguments(BaseModel):
     """A docstring under a field is its description. Give each field one type, optionally `| None`."""
 
     model_config = ConfigDict(
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-        defer_build=True,
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
     )
 
     @model_validator(mode="before")
