@@ -1,0 +1,133 @@
+"""A GPU model, as an arch file describes it, and the ceilings that follow from it.
+
+The file format is TraceLens's with more fields, so one model reads both.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from tracelens_mcp.engine.errors import nearest
+from tracelens_mcp.engine.text import printable
+
+FORMAT_VERSION = 1
+
+_FORMATS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp6", "fp4", "int8", "int4")
+MATH_TYPES = tuple(f"{unit}_{number}" for unit in ("matrix", "vector") for number in _FORMATS)
+_TWINS = {"matrix_fp16": "matrix_bf16", "matrix_bf16": "matrix_fp16"}
+
+
+def _measured(rates: dict[str, float]) -> dict[str, float]:
+    """TraceLens's microbenchmark writes 0 for a rate that it did not measure."""
+    for math in rates:
+        if math not in MATH_TYPES:
+            raise ValueError(
+                f"{math!r:.40} is not a math type; use {', '.join(nearest(math, MATH_TYPES) or MATH_TYPES)}"
+            )
+    return {math: rate for math, rate in rates.items() if rate}
+
+
+Text = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(printable)]
+Figure = Annotated[float, Field(ge=1e-6, le=1e9)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Rates = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e9)]], AfterValidator(_measured)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Link(_Section):
+    """How GPUs of one node reach each other."""
+
+    kind: Text
+    gb_per_s: Figure
+    """One way: of the whole port if `switched`, else of one link."""
+    topology: Literal["switched", "mesh", "varies"] = "switched"
+    peers: Count | None = None
+    """In a mesh, how many GPUs each one has a link to."""
+
+
+class Source(_Section):
+    figures: tuple[Text, ...]
+    """Fields of the file, such as `peak_tflops` or `peak_tflops.matrix_bf16`."""
+    references: tuple[Text, ...] = ()
+    note: Text | None = None
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The rate that a roofline measures against."""
+
+    tflops: float
+    basis: Literal["max-achievable", "peak"]
+    peak_tflops: float | None
+    """The published dense peak."""
+
+
+class Arch(_Section):
+    format_version: Literal[1] = 1
+    name: Annotated[Text, Field(max_length=80)]
+    aliases: tuple[Text, ...] = ()
+    vendor: Literal["amd", "nvidia"] | None = None
+    gfx: Text | None = None
+    compute_capability: Text | None = None
+    """As torch.profiler records it, on AMD too."""
+    compute_units: Count | None = None
+    clock_mhz: Count | None = None
+    memory_gb: Figure | None = None
+    """Nominal: the number in the product's name, which counts 2^30 bytes."""
+    l2_mb: Figure | None = None
+    last_level_cache_mb: Figure | None = None
+    mem_bw_gbps: Figure
+    """The bandwidth that rooflines use, in 10^9 bytes a second."""
+    peak_mem_bw_gbps: Figure | None = None
+    peak_tflops: Rates = Field(default_factory=dict)
+    max_achievable_tflops: Rates = Field(default_factory=dict)
+    link: Link | None = None
+    sources: tuple[Source, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_a_rate(self) -> Self:
+        if not (self.peak_tflops or self.max_achievable_tflops):
+            raise ValueError('max_achievable_tflops or peak_tflops must hold a rate, such as {"matrix_bf16": 700}')
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.mem_bw_gbps))
+
+    @property
+    def bandwidth_gb_per_s(self) -> float:
+        return self.mem_bw_gbps
+
+    @property
+    def peak_bandwidth_gb_per_s(self) -> float | None:
+        return self.peak_mem_bw_gbps
+
+    def ceiling(self, math: str) -> Ceiling | None:
+        """The max-achievable rate if there is one, else the peak. None where neither is known."""
+        peak = self.peak_tflops.get(math)
+        achievable = self.max_achievable_tflops.get(math)
+        # A file that lists peaks but not this one describes a GPU without the unit: V100 has no bf16.
+        if achievable is None and math in _TWINS and (peak or not self.peak_tflops):
+            achievable = self.max_achievable_tflops.get(_TWINS[math])
+        if achievable:
+            return Ceiling(achievable, "max-achievable", peak)
+        if peak:
+            return Ceiling(peak, "peak", peak)
+        return self.ceiling("vector_fp32") if self._runs_at_vector_fp32(math) else None
+
+    def link_gb_per_s(self, ranks: int) -> float | None:
+        """The most that one GPU can send in a collective of `ranks` GPUs of one node."""
+        if self.link is None or self.link.topology == "varies" or ranks < 2:
+            return None
+        if self.link.topology == "mesh":
+            return self.link.gb_per_s * min(ranks - 1, self.link.peers or ranks)
+        return self.link.gb_per_s
+
+    def _runs_at_vector_fp32(self, math: str) -> bool:
+        if math == "matrix_fp32":
+            return self.vendor == "nvidia"
+        return re.fullmatch(r"vector_(?!fp32|fp64)\w+", math) is not None
