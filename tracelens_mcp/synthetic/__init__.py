@@ -10,12 +10,23 @@
     b.synchronize()  # the host blocks until 205
     b.write("trace.json.gz")
 
-`run_ranks` runs one such program per rank, with collectives that wait for each other.
+`run_ranks` runs one such program per rank, with collectives that wait for each other. `transformer_training`
+is a ready-made program: a realistic training run, with switches for planted faults.
 """
 
 from tracelens_mcp.synthetic.builder import TraceBuilder
 from tracelens_mcp.synthetic.job import run_ranks, write_ranks
 from tracelens_mcp.synthetic.operands import Tensor, tensor
 from tracelens_mcp.synthetic.records import Span
+from tracelens_mcp.synthetic.transformer import REALISTIC_HOST, transformer_training
 
-__all__ = ["Span", "Tensor", "TraceBuilder", "run_ranks", "tensor", "write_ranks"]
+__all__ = [
+    "REALISTIC_HOST",
+    "Span",
+    "Tensor",
+    "TraceBuilder",
+    "run_ranks",
+    "tensor",
+    "transformer_training",
+    "write_ranks",
+]

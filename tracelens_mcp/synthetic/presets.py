@@ -17,7 +17,7 @@ DIALECTS = {"cuda": Dialect("cuda", 7, 1, 32), "rocm": Dialect("hip", 0, 6, 64)}
 
 @dataclass(frozen=True)
 class Gpu:
-    """The rates are published dense peaks. They only set how long simulated kernels last."""
+    """The rates are round figures near the best that each GPU sustains. They set how long simulated kernels last."""
 
     name: str
     dialect: str
@@ -45,8 +45,8 @@ class Gpu:
 
 
 GPUS = {
-    "H100": Gpu("NVIDIA H100 80GB HBM3", "cuda", (9, 0), 132, 85_018_279_936, 989.4, 66.9, 3350),
-    "A100": Gpu("NVIDIA A100-SXM4-80GB", "cuda", (8, 0), 108, 85_051_572_224, 312, 19.5, 2039),
-    "MI300X": Gpu("AMD Instinct MI300X", "rocm", (9, 4), 304, 206_141_652_992, 1307.4, 163.4, 5300),
+    "H100": Gpu("NVIDIA H100 80GB HBM3", "cuda", (9, 0), 132, 85_018_279_936, 790, 60, 3200),
+    "A100": Gpu("NVIDIA A100-SXM4-80GB", "cuda", (8, 0), 108, 85_051_572_224, 270, 19, 1900),
+    "MI300X": Gpu("AMD Instinct MI300X", "rocm", (9, 4), 304, 206_141_652_992, 700, 140, 4900),
     "unknown": Gpu("Imaginary Accelerator", "cuda", (99, 0), 77, 2**35, 100, 10, 1000),
 }
