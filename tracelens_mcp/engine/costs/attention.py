@@ -1,0 +1,167 @@
+"""Fused attention over whole sequences, forward and backward, for each backend's argument order."""
+
+from dataclasses import replace
+from math import prod
+from typing import Literal, NamedTuple
+
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operand, Operands, UnreadableError
+from tracelens_mcp.engine.costs.registry import cost_model
+
+
+class AttentionShape(NamedTuple):
+    B: int
+    Hq: int
+    Hkv: int
+    Sq: int
+    Sk: int
+    dqk: int
+    dv: int
+
+
+class _Schema(NamedTuple):
+    """Slots of an op's arguments. K and V follow Q."""
+
+    q: int
+    layout: Literal["BHSD", "BSHD"]  # with three dimensions, BSHD is packed sequences: (tokens, heads, size)
+    causal: int
+    backward: bool = False
+    bias: int | None = None
+    window: int | None = None  # keys visible to the left
+    offsets: int | None = None  # cumulative sequence lengths
+    longest: int | None = None
+
+
+_SDPA = "aten::_scaled_dot_product_"
+_SCHEMAS = {
+    "aten::scaled_dot_product_attention": _Schema(0, "BHSD", 5, bias=3),
+    f"{_SDPA}flash_attention": _Schema(0, "BHSD", 4),
+    f"{_SDPA}flash_attention_backward": _Schema(1, "BHSD", 11, True),
+    f"{_SDPA}efficient_attention": _Schema(0, "BHSD", 6, bias=3),
+    f"{_SDPA}efficient_attention_backward": _Schema(1, "BHSD", 11, True, bias=4),
+    f"{_SDPA}cudnn_attention": _Schema(0, "BHSD", 6, bias=3),
+    f"{_SDPA}cudnn_attention_backward": _Schema(1, "BHSD", 14, True, bias=8),
+    f"{_SDPA}fused_attention_overrideable": _Schema(0, "BHSD", 5, bias=3),
+    "aten::_cudnn_attention_forward": _Schema(0, "BHSD", 10, bias=3),
+    "aten::_cudnn_attention_backward": _Schema(1, "BHSD", 14, True, bias=8),
+    "aten::_flash_attention_forward": _Schema(0, "BSHD", 8, window=11, offsets=3, longest=5),
+    "aten::_flash_attention_backward": _Schema(1, "BSHD", 11, True, window=15, offsets=6, longest=8),
+    "aten::_efficient_attention_forward": _Schema(0, "BSHD", 9, bias=3, offsets=4, longest=6),
+    "aten::_efficient_attention_backward": _Schema(1, "BSHD", 14, True, bias=4, offsets=6, longest=8),
+    "flash_attn::_flash_attn_forward": _Schema(0, "BSHD", 5, window=6),
+    "flash_attn::_flash_attn_backward": _Schema(1, "BSHD", 11, True, window=12),
+    "flash_attn::_flash_attn_varlen_forward": _Schema(0, "BSHD", 9, window=10, offsets=3, longest=5),
+    "flash_attn::_flash_attn_varlen_backward": _Schema(1, "BSHD", 15, True, window=16, offsets=9, longest=11),
+    "flash_attn_3::fwd": _Schema(0, "BSHD", 24, window=25, offsets=7, longest=12),
+    "flash_attn_3::bwd": _Schema(1, "BSHD", 16, True, window=17, offsets=9, longest=13),
+    "aiter::mha_fwd": _Schema(0, "BSHD", 5, window=6),
+    "aiter::fmha_v3_fwd": _Schema(0, "BSHD", 5, window=6),
+    "aiter::_flash_attn_forward": _Schema(0, "BSHD", 5, window=6),
+    "aiter::wrapper_fmha_v3_fwd": _Schema(1, "BSHD", 6, window=7),
+    "aiter::mha_bwd": _Schema(1, "BSHD", 8, True, window=9),
+    "aiter::fmha_v3_bwd": _Schema(1, "BSHD", 8, True, window=9),
+    "aiter::_flash_attn_backward": _Schema(1, "BSHD", 12, True, window=13),
+}
+_MASK_TYPE_OPS = ("aten::_efficient_attention_forward", "aten::_efficient_attention_backward")
+
+
+def attention_cost(
+    shape: AttentionShape,
+    dtype: str,
+    *,
+    causal: bool = False,
+    backward: bool = False,
+    pairs: float | None = None,
+    bias_bytes: int = 0,
+    kernels: tuple[str, ...] = (),
+) -> Cost:
+    """`pairs` is the number of query and key pairs that one head scores in one sequence, if not the usual."""
+    if pairs is None:
+        pairs = visible_pairs(shape.Sq, shape.Sk, causal=causal)
+    # Backward recomputes the scores, then takes four gradient products.
+    per_pair = 3 * shape.dqk + 2 * shape.dv if backward else shape.dqk + shape.dv
+    queries, keys = shape.B * shape.Hq * shape.Sq, shape.B * shape.Hkv * shape.Sk
+    qkv = bytes_of(queries * shape.dqk + keys * (shape.dqk + shape.dv), dtype)
+    out = bytes_of(queries * shape.dv, dtype if SIZES[dtype] > 1 else "bf16")
+    read, written = (qkv + 2 * out + bias_bytes, qkv) if backward else (qkv + bias_bytes, out)
+    parameters = {
+        **shape._asdict(),
+        **{"causal": causal, "dtype": dtype, "backward": backward, "input_bytes": read, "output_bytes": written},
+    }
+    flops = round(2 * shape.B * shape.Hq * pairs * per_pair)
+    return Cost(flops, read + written, matrix_math(dtype, kernels), "attention", parameters)
+
+
+def visible_pairs(sq: float, sk: float, *, causal: bool, top_left: bool = False, window: int | None = None) -> float:
+    """The area that the mask leaves. A square causal mask leaves half, as FlashAttention counts it."""
+    if not causal:
+        return sq * sk
+    side = min(sq, sk)
+    area = sq * side - side * side / 2 if top_left else side * sk - side * side / 2
+    if window is not None and window < sk:
+        area -= visible_pairs(max(sq - window, 0) if top_left else sq, sk - window, causal=True, top_left=top_left)
+    return area
+
+
+def _category(call: OpCall, kernel: str) -> str:
+    return "sdpa_bwd" if _SCHEMAS[call.name].backward else "sdpa_fwd"
+
+
+@cost_model(*_SCHEMAS, category=_category)
+def attention(call: OpCall, operands: Operands) -> Cost:
+    schema = _SCHEMAS[call.name]
+    q, k, v = (operands.tensor(schema.q + offset) for offset in range(3))
+    shape = _shape(q, k, v, schema.layout)
+    causal, top_left = _mask(call, operands, schema)
+    window = operands.integer(schema.window) if schema.window else None
+    window = window + 1 if window is not None and window >= 0 else None
+    offsets = operands.at(schema.offsets).numel if schema.offsets else 1
+    sequences = max(offsets - 1, 1) if shape.B == 1 else 1
+    sq, sk = shape.Sq / sequences, shape.Sk / sequences
+    pairs = sequences * visible_pairs(sq, sk, causal=bool(causal), top_left=top_left, window=window)
+    cost = attention_cost(
+        shape,
+        q.type,
+        causal=bool(causal),
+        backward=schema.backward,
+        pairs=pairs,
+        bias_bytes=operands.at(schema.bias).bytes if schema.bias else 0,
+        kernels=call.kernels,
+    )
+    if causal is None:
+        cost = replace(cost, assumptions=("The causal flag is not recorded: taken as not causal.",))
+    if sequences > 1:
+        cost = _variable_length(cost, sequences, operands.integer(schema.longest) if schema.longest else None)
+    return cost
+
+
+def _shape(q: Operand, k: Operand, v: Operand, layout: str) -> AttentionShape:
+    if layout == "BHSD":
+        (hq, sq, dqk), (hkv, sk, dk) = ((1, *tensor.dims)[-3:] for tensor in (q, k))
+    else:
+        (sq, hq, dqk), (sk, hkv, dk) = q.dims[-3:], k.dims[-3:]
+    batch = prod(q.dims[:-3])
+    if dk != dqk or len(k.dims) != len(q.dims) or prod(k.dims[:-3]) not in (1, batch):
+        raise UnreadableError  # a paged cache: its shape does not hold the context's length
+    return AttentionShape(batch, hq, hkv, sq, sk, dqk, v.dims[-1])
+
+
+def _mask(call: OpCall, operands: Operands, schema: _Schema) -> tuple[bool | None, bool]:
+    """Whether it is causal, and whether the diagonal starts at the top left, which matters when Sq ≠ Sk."""
+    if call.name in _MASK_TYPE_OPS:
+        mask_type = operands.integer(schema.causal)
+        return None if mask_type is None else mask_type != 0, mask_type == 1
+    return operands.flag(schema.causal), schema.layout == "BHSD" and "flash" not in call.name
+
+
+def _variable_length(cost: Cost, sequences: int, longest: int | None) -> Cost:
+    """Only the total, the count and the longest are recorded. Equal lengths are the least work."""
+    mean = cost.parameters["Sq"] / sequences
+    parameters = {**cost.parameters, "sequences": sequences}
+    assumption = f"The {sequences} sequences' lengths are not recorded: taken as equal, which is the least work"
+    if longest and cost.flops and longest >= mean:
+        parameters["max_flops"] = round(cost.flops * longest / mean)
+        assumption += f"; the most is {longest / mean:.2f} times that"
+    return replace(cost, parameters=parameters, assumptions=(*cost.assumptions, f"{assumption}."))

@@ -1,0 +1,41 @@
+"""Small pieces that the models of several op families share."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from tracelens_mcp.engine.costs.ceilings import vector_math
+from tracelens_mcp.engine.costs.model import Cost
+from tracelens_mcp.engine.costs.operands import Operand, UnreadableError
+
+
+def aten(names: str) -> list[str]:
+    """Op names from a space-separated list."""
+    return [f"aten::{name}" for name in names.split()]
+
+
+def base_name(op: str) -> str:
+    """`aten::add_` is `add`."""
+    return op.rpartition("::")[2].rstrip("_")
+
+
+def total_bytes(operands: Iterable[Operand]) -> int:
+    return sum(operand.bytes for operand in operands)
+
+
+def broadcast(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1}
+        if len(stretched) > 1:
+            raise UnreadableError
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(reversed(result))
+
+
+def streaming_cost(
+    model: str, dtype: str, flops: int, read: int, written: int, *assumptions: str, **parameters: Any
+) -> Cost:
+    """The cost of an op that runs on the vector units, and is judged by the bytes that it moves."""
+    sizes = {**parameters, "dtype": dtype, "input_bytes": read, "output_bytes": written}
+    return Cost(flops, read + written, vector_math(dtype), model, sizes, assumptions)

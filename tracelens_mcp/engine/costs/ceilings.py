@@ -1,0 +1,24 @@
+"""Which of a GPU's arithmetic ceilings applies to an op."""
+
+import re
+from collections.abc import Sequence
+
+_TF32_KERNEL = re.compile(
+    r"tf32|xf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)|s1688gemm(?!_(fp16|f16|bf16))|_MX_X_", re.I
+)
+_MATRIX_TYPES = {"fp4x2": "fp4", "uint8": "int8", "int4": "int8"}
+_VECTOR_TYPES = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64", "complex128": "fp64"}
+
+
+def matrix_math(dtype: str, kernels: Sequence[str] = ()) -> str:
+    """For matrix products. The kernel's name goes first: fp32 tensors may be multiplied as TF32."""
+    if dtype == "fp32" and any(_TF32_KERNEL.search(kernel) for kernel in kernels):
+        return "matrix_tf32"
+    if dtype in ("complex64", "complex128", "int32", "int64"):
+        return vector_math(dtype)
+    return f"matrix_{_MATRIX_TYPES.get(dtype, dtype)}"
+
+
+def vector_math(dtype: str) -> str:
+    """For everything else. Integers and 8-bit floats go through the 32-bit lanes."""
+    return f"vector_{_VECTOR_TYPES.get(dtype, 'fp32')}"

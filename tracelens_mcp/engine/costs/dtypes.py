@@ -1,0 +1,57 @@
+"""One name and size for each element type, however a trace spells it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+# Canonical name: bytes per element, then other spellings (lower case, without a namespace).
+_TYPES: dict[str, tuple[float, str]] = {
+    "bool": (1, "pred"),
+    "int4": (0.5, "s4,u4,uint4"),
+    "uint8": (1, "unsigned char,byte,u8,uint8_t,quint8"),
+    "int8": (1, "signed char,char,s8,i8,int8_t,qint8"),
+    "int16": (2, "short,short int,s16,i16,uint16,u16,unsigned short,short unsigned int"),
+    "int32": (4, "int,s32,i32,uint32,u32,unsigned int,qint32"),
+    "int64": (8, "long,long int,long long,long long int,__int64,s64,i64,uint64,u64,unsigned long,long unsigned int"),
+    "fp4": (0.5, "f4e2m1fn,mxfp4,nvfp4"),
+    "fp4x2": (1, "float4_e2m1fn_x2"),  # two values in each recorded element
+    "fp8": (1, "f8,mxfp8,e4m3,e5m2"),
+    "fp16": (2, "half,float16,f16,__half"),
+    "bf16": (2, "bfloat16,__nv_bfloat16,__hip_bfloat16"),
+    "fp32": (4, "float,float32,f32"),
+    "fp64": (8, "double,float64,f64"),
+    "complex32": (4, "complex<half>,complexhalf"),
+    "complex64": (8, "complex<float>,complexfloat,c64"),
+    "complex128": (16, "complex<double>,complexdouble,c128"),
+}
+SIZES = {name: size for name, (size, _) in _TYPES.items()}
+FLOATS = frozenset({"fp4", "fp4x2", "fp8", "fp16", "bf16", "fp32", "fp64"})
+_BY_SPELLING = {spelling: name for name, (_, others) in _TYPES.items() for spelling in (name, *others.split(","))}
+_PROMOTION_RANK = {name: rank for rank, name in enumerate(_TYPES)}
+_BY_CODE = {
+    **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "fp16", "fp32", "fp64"))),
+    **{8: "complex32", 9: "complex64", 10: "complex128", 11: "bool", 15: "bf16"},
+    **dict.fromkeys((23, 24, 25, 26), "fp8"),
+}
+
+
+@lru_cache(maxsize=1024)
+def canonical_dtype(spelling: str) -> str | None:
+    """ "c10::BFloat16", "torch.bfloat16" and "bf16" are all "bf16". None if it is no element type."""
+    name = spelling.strip().lower().replace("c10::", "").removeprefix("at::").removeprefix("torch.")
+    return "fp8" if name.startswith(("float8", "f8e", "fp8")) else _BY_SPELLING.get(name)
+
+
+def dtype_of_code(code: object) -> str | None:
+    """The type that a recorded `dtype=` argument, a c10::ScalarType number, stands for."""
+    return _BY_CODE.get(code) if type(code) is int else None
+
+
+def promote(dtypes: Iterable[str]) -> str:
+    """The type of a result computed from these, by PyTorch's rules."""
+    distinct = set(dtypes)
+    widest = max(distinct, key=_PROMOTION_RANK.__getitem__)
+    return "fp32" if widest == "bf16" and "fp16" in distinct else widest
+
+
+def bytes_of(elements: float, dtype: str) -> int:
+    return round(elements * SIZES[dtype])

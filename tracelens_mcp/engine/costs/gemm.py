@@ -1,0 +1,164 @@
+"""Matrix products: plain, batched, scaled, quantised and grouped."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from tracelens_mcp.engine.costs.build import aten, broadcast, total_bytes
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of, dtype_of_code
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, UnreadableError
+from tracelens_mcp.engine.costs.registry import cost_model
+
+_PACKED = ("fp4x2", "uint8")  # as a GEMM's activations, bytes hold two FP4 values
+_ASSUMED_OUTPUT = "The output's type is not recorded: taken as bf16."
+
+
+def gemm_cost(
+    a: Operand,
+    b: Operand,
+    kernels: Sequence[str] = (),
+    *,
+    bias: Operand = NOTHING,
+    out_dtype: str | None = None,
+    scale_bytes: int = 0,
+) -> Cost:
+    """(..., M, K) × (..., K, N) with broadcast batches. A bias costs bytes, and no FLOPs."""
+    a, b = _as_matrix(a, row=True), _as_matrix(b, row=False)
+    (m, k), (b_rows, n) = a.dims[-2:], b.dims[-2:]
+    weight_only_fp4 = b.dtype in _PACKED and k == 2 * b_rows
+    if k != b_rows and not weight_only_fp4:
+        raise UnreadableError
+    batch = prod(broadcast((a.dims[:-2], b.dims[:-2])))
+    dtype, k = ("fp4", 2 * k) if a.dtype in _PACKED and b.dtype in _PACKED else (a.type, k)
+    assumed = out_dtype is None and SIZES[dtype] <= 1
+    out_dtype = out_dtype or ("bf16" if assumed else dtype)
+    read = a.bytes + b.bytes + bias.bytes + scale_bytes
+    written = bytes_of(batch * m * n, out_dtype)
+    parameters = {
+        **{"B": batch, "M": m, "N": n, "K": k, "dtype": dtype, "bias": bias.is_tensor},
+        **{"transposes": _transposes(a, b), "input_bytes": read, "output_bytes": written, "weight_bytes": b.bytes},
+    }
+    flops = 2 * batch * m * n * k * (4 if dtype.startswith("complex") else 1)
+    assumptions = (_ASSUMED_OUTPUT,) if assumed else ()
+    return Cost(flops, read + written, matrix_math(dtype, kernels), "gemm", parameters, assumptions)
+
+
+def _as_matrix(vector: Operand, *, row: bool) -> Operand:
+    if len(vector.dims) != 1:
+        return vector
+    return Operand((1, *vector.dims) if row else (*vector.dims, 1), vector.dtype)
+
+
+def _transposed(matrix: Operand) -> Operand:
+    def swap(values: tuple[int, ...]) -> tuple[int, ...]:
+        return (*values[:-2], values[-1], values[-2])
+
+    return Operand(swap(matrix.dims), matrix.dtype, swap(matrix.strides) if matrix.strides else None)
+
+
+def _transposes(*matrices: Operand) -> str | None:
+    """ "NT": the first is row-major and the second column-major, as in a linear layer."""
+    strides = [matrix.strides for matrix in matrices if matrix.strides]
+    if len(strides) < len(matrices):
+        return None
+    return "".join("T" if layout[-2] == 1 and layout[-1] != 1 else "N" for layout in strides)
+
+
+def _rows(x: Operand) -> Operand:
+    """Leading dimensions folded into one, as a linear layer does."""
+    return x if len(x.dims) == 2 else Operand((prod(x.dims[:-1]), x.dims[-1]), x.dtype)
+
+
+@cost_model(*aten("mm bmm matmul mv dot vdot _int_mm"), category="gemm")
+def product(call: OpCall, operands: Operands) -> Cost:
+    a, b = operands.tensor(0), operands.tensor(1)
+    if len(a.dims) > 2 and len(b.dims) == 2:
+        a = _rows(a)
+    out_dtype = "int32" if call.name == "aten::_int_mm" else dtype_of_code(operands.integer(2)) or operands.at(2).dtype
+    return gemm_cost(a, b, call.kernels, out_dtype=out_dtype)
+
+
+@cost_model(*aten("addmm addmm_ baddbmm baddbmm_ addmv addmv_ _addmm_activation"), category="gemm")
+def product_with_bias(call: OpCall, operands: Operands) -> Cost:
+    ignored = operands.at(3).value == 0  # beta
+    bias = NOTHING if ignored else operands.at(0)
+    return gemm_cost(operands.tensor(1), operands.tensor(2), call.kernels, bias=bias)
+
+
+@cost_model(
+    "aten::linear",
+    pattern=r"vllm::(rocm_)?unquantized_gemm\w*|aiter::gemm_a16w16\w*",
+    category="gemm",
+    wraps=True,
+)
+def linear(call: OpCall, operands: Operands) -> Cost:
+    x, weight = _rows(operands.tensor(0)), operands.tensor(1)
+    bias = operands.at(2) if operands.at(2).dims == weight.dims[:1] else NOTHING
+    return gemm_cost(x, _transposed(weight), call.kernels, bias=bias)
+
+
+@cost_model("_rocm_C::wvSplitK", "_rocm_C::LLMM1", category="gemm")
+def skinny_linear(call: OpCall, operands: Operands) -> Cost:
+    return gemm_cost(_rows(operands.tensor(1)), _transposed(operands.tensor(0)), call.kernels, bias=operands.at(2))
+
+
+@cost_model("aten::_scaled_mm", category="gemm")
+def scaled_product(call: OpCall, operands: Operands) -> Cost:
+    return gemm_cost(
+        operands.tensor(0),
+        operands.tensor(1),
+        call.kernels,
+        bias=operands.at(4),
+        out_dtype=dtype_of_code(operands.integer(6)),
+        scale_bytes=total_bytes(operands[2:4]),
+    )
+
+
+@cost_model("_C::cutlass_scaled_mm", "_C::cutlass_scaled_mm_azp", category="gemm")
+def scaled_product_into(call: OpCall, operands: Operands) -> Cost:
+    out, a, b, *scales = operands.tensors
+    return gemm_cost(a, b, call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(scales))
+
+
+@cost_model("_C::cutlass_scaled_fp4_mm", category="gemm")
+def fp4_linear_into(call: OpCall, operands: Operands) -> Cost:
+    out, x, weight, *scales = operands.tensors
+    return gemm_cost(x, _transposed(weight), call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(scales))
+
+
+@cost_model(
+    pattern=r"aiter::(batched_)?gemm_(a8w8|a4w4|afp4wfp4|a16wfp4)\w*|sgl_kernel::(fp8|int8)_(blockwise_)?scaled_mm"
+    r"|vllm::(rocm_aiter_gemm_(a8w8|w8a8)\w*|w8a8_\w*block\w*|fp8_gemm_nt_op)",
+    category="gemm",
+    wraps=True,
+)
+def quantised_linear(call: OpCall, operands: Operands) -> Cost:
+    """Activations and a weight, in either order of its dimensions, among their scales and perhaps the output."""
+    x, *others = operands.tensors
+    weight = next((other for other in others if SIZES[other.type] <= 1 and len(other.dims) >= 2), NOTHING)
+    others.remove(weight)
+    x = _rows(x) if len(weight.dims) == 2 else x
+    if not call.name.startswith("sgl_kernel::"):
+        weight = _transposed(weight)
+    out = next((other for other in others if other.dims[-2:] == (x.dims[-2], weight.dims[-1])), NOTHING)
+    return gemm_cost(x, weight, call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(others) - out.bytes)
+
+
+@cost_model(*aten("_grouped_mm _scaled_grouped_mm"), category="groupedgemm_fwd")
+def grouped_product(call: OpCall, operands: Operands) -> Cost:
+    """A 2-D operand is split among the groups, so each of its rows or columns is multiplied once."""
+    a, b = operands.tensor(0), operands.tensor(1)
+    scaled = "scaled" in call.name
+    out_dtype = dtype_of_code(operands.integer(7 if scaled else 4))
+    ranks = (len(a.dims), len(b.dims))
+    if ranks == (3, 3):
+        return replace(gemm_cost(a, b, call.kernels, out_dtype=out_dtype), model="grouped_gemm")
+    one = gemm_cost(Operand(a.dims[-2:], a.dtype), Operand(b.dims[-2:], b.dtype), call.kernels, out_dtype=out_dtype)
+    groups = operands.tensor(4 if scaled else 2).numel if ranks == (2, 2) else (a if ranks[0] == 3 else b).dims[0]
+    read = a.bytes + b.bytes + (total_bytes(operands[2:4]) if scaled else 0)
+    written = one.parameters["output_bytes"] * (groups if ranks == (2, 2) else 1)
+    parameters = {**one.parameters, "G": groups, "input_bytes": read, "output_bytes": written, "weight_bytes": b.bytes}
+    assumptions = (*one.assumptions, "Every row belongs to a group, and no group is empty.")
+    return Cost(one.flops, read + written, one.math, "grouped_gemm", parameters, assumptions)

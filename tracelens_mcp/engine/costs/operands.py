@@ -1,0 +1,182 @@
+"""An op's recorded arguments as typed values. Strings are parsed, never evaluated."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import zip_longest
+from math import prod
+from typing import Any, NamedTuple
+
+from tracelens_mcp.engine.costs.dtypes import bytes_of, canonical_dtype
+
+Scalar = bool | int | float
+Value = Scalar | tuple[Scalar, ...] | None
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
+_MAX_RANK = 64
+_MAX_ELEMENTS = 2**62  # more than this is a damaged record, and would overflow sums
+_MAX_VALUE_LENGTH = 4096
+
+
+class UnreadableError(Exception):
+    """The arguments are not what a model needs. The op stays unmodelled."""
+
+
+class Operand(NamedTuple):
+    """One argument: a tensor, a list of tensors, a scalar, a list of scalars, or nothing."""
+
+    dims: tuple[int, ...] = ()
+    dtype: str | None = None
+    """Canonical; None unless this is a tensor of a known type. Members of a tensor list have none."""
+    strides: tuple[int, ...] | None = None
+    value: Value = None
+    items: tuple["Operand", ...] = ()
+    """The members of a tensor list, where they were recorded."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype is not None
+
+    @property
+    def type(self) -> str:
+        """The dtype, for a model that cannot do without it."""
+        if self.dtype is None:
+            raise UnreadableError
+        return self.dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.dims)
+
+    @property
+    def stored(self) -> int:
+        """Elements in memory: a dimension with stride 0 is a broadcast, and costs nothing."""
+        if self.strides is None or 0 not in self.strides or 0 in self.dims:
+            return prod(self.dims)
+        return prod(size for size, stride in zip(self.dims, self.strides, strict=True) if stride)
+
+    @property
+    def bytes(self) -> int:
+        return bytes_of(self.stored, self.dtype) if self.dtype else 0
+
+    @property
+    def is_contiguous(self) -> bool:
+        """True also where strides were not recorded."""
+        expected = 1
+        for size, stride in zip(reversed(self.dims), reversed(self.strides or ()), strict=False):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+NOTHING = Operand()
+
+
+class Operands(tuple[Operand, ...]):
+    """An op's arguments by slot."""
+
+    __slots__ = ()
+
+    def at(self, slot: int) -> Operand:
+        """Versions of an op differ in length: past the end there is nothing."""
+        return self[slot] if -len(self) <= slot < len(self) else NOTHING
+
+    def tensor(self, slot: int) -> Operand:
+        operand = self.at(slot)
+        if not operand.is_tensor:
+            raise UnreadableError
+        return operand
+
+    @property
+    def tensors(self) -> list[Operand]:
+        return [operand for operand in self if operand.dtype]
+
+    def flag(self, slot: int) -> bool | None:
+        value = self.at(slot).value
+        return value if isinstance(value, bool) else None
+
+    def integer(self, slot: int) -> int | None:
+        value = self.at(slot).value
+        return value if type(value) is int else None
+
+    def integers(self, slot: int) -> tuple[int, ...] | None:
+        """A list of whole numbers or flags; a lone number counts as a list of one."""
+        value = self.at(slot).value
+        values = value if isinstance(value, tuple) else (value,)
+        whole = tuple(item for item in values if isinstance(item, int))
+        return whole if len(whole) == len(values) else None
+
+
+def operands_of(args: Mapping[str, Any]) -> Operands:
+    """One operand per recorded slot; empty without `record_shapes`. A damaged slot is `NOTHING`."""
+    dims, types, strides, values = (
+        column if isinstance(column := args.get(key), list | tuple) else ()
+        for key in ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
+    )
+    return Operands([_operand(*slot) for slot in zip_longest(dims, types, strides, values)])
+
+
+def describe_operands(args: Mapping[str, Any]) -> list[str]:
+    """The tensor operands, each like `(8,64) bf16`."""
+    described = []
+    for operand in operands_of(args):
+        if operand.dtype:
+            described.append(f"{_shape_text(operand.dims)} {operand.dtype}")
+        elif operand.items:
+            shapes = [_shape_text(item.dims) for item in operand.items[:3]]
+            more = [f"+{len(operand.items) - 3} more"] if len(operand.items) > 3 else []
+            described.append(f"[{' '.join(shapes + more)}]")
+    return described
+
+
+def _shape_text(dims: tuple[int, ...]) -> str:
+    return f"({','.join(map(str, dims))})"
+
+
+def _operand(dims: Any, spelling: Any, strides: Any, text: Any) -> Operand:
+    dtype = canonical_dtype(spelling) if isinstance(spelling, str) else None
+    if dtype:
+        return _tensor(dims, dtype, strides)
+    if dims and isinstance(dims, list | tuple) and isinstance(dims[0], list | tuple):
+        layouts = strides if isinstance(strides, list | tuple) and len(strides) == len(dims) else [None] * len(dims)
+        items = tuple(_tensor(shape, None, layout) for shape, layout in zip(dims, layouts, strict=True))
+        return NOTHING if any(item is NOTHING for item in items) else Operand(items=items)
+    if isinstance(text, str):
+        return _scalar_operand(text) if 0 < len(text) <= _MAX_VALUE_LENGTH else NOTHING
+    return Operand(value=text) if isinstance(text, bool | int | float) else NOTHING
+
+
+def _tensor(dims: Any, dtype: str | None, strides: Any) -> Operand:
+    shape = _whole_numbers(dims)
+    if shape is None or (shape and (min(shape) < 0 or prod(shape) > _MAX_ELEMENTS)):
+        return NOTHING
+    layout = _whole_numbers(strides)
+    return Operand(shape, dtype, layout if layout is not None and len(layout) == len(shape) else None)
+
+
+def _whole_numbers(values: Any) -> tuple[int, ...] | None:
+    if not isinstance(values, list | tuple) or len(values) > _MAX_RANK or not {int}.issuperset(map(type, values)):
+        return None
+    return tuple(values)
+
+
+@lru_cache(maxsize=4096)
+def _scalar_operand(text: str) -> Operand:
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "()"):
+        return Operand(value=_scalar(text))
+    parsed = [_scalar(part.strip()) for part in text[1:-1].split(",") if part.strip()]
+    values = tuple(value for value in parsed if value is not None)
+    return Operand(value=values) if len(values) == len(parsed) else NOTHING
+
+
+def _scalar(text: str) -> Scalar | None:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    try:
+        return float(text)
+    except ValueError:
+        return None

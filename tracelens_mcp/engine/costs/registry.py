@@ -1,0 +1,150 @@
+"""Finds the cost model for an op. Every module of this package registers its own when imported."""
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operands, UnreadableError, operands_of
+from tracelens_mcp.engine.errors import TraceLensError
+
+ENTRY_POINT_GROUP = "tracelens_mcp.cost_models"
+MODULES_VARIABLE = "TRACELENS_COST_MODELS"
+
+CostFunction = Callable[[OpCall, Operands], Cost | None]
+Categoriser = Callable[[OpCall, str], str | None]
+
+_MAX_WORK = 2**100  # beyond this a figure comes from damaged shapes, and would overflow a float's sums
+_NUMBERED = re.compile(r"^(sglang_profiler::.*)_\d+$")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    function: CostFunction
+    category: str | Categoriser | None
+    per_step: bool
+    wraps: bool
+
+
+_by_name: dict[str, CostModel] = {}
+_by_pattern: list[tuple[re.Pattern[str], CostModel]] = []
+_by_argument: dict[str, CostModel] = {}
+
+
+def cost_model(
+    *names: str,
+    pattern: str | None = None,
+    argument: str | None = None,
+    category: str | Categoriser | None = None,
+    per_step: bool = False,
+    wraps: bool = False,
+) -> Callable[[CostFunction], CostFunction]:
+    """Register the decorated function as a cost model. It may raise `UnreadableError` or return None.
+
+    It serves ops with one of `names`, else those whose blob has the key `argument`, else those whose
+    whole name matches `pattern`. `category` is that of the op's kernels, or a function of the call and a
+    kernel's name; None leaves it to the kernel's name. `per_step` says that the cost reads a serving
+    step's token statistics. `wraps` says that it covers the kernels of nested ops that have no model.
+    """
+
+    def register(function: CostFunction) -> CostFunction:
+        model = CostModel(function, category, per_step, wraps)
+        _by_name.update(dict.fromkeys(names, model))
+        if pattern:
+            _by_pattern.insert(0, (re.compile(pattern), model))
+        if argument:
+            _by_argument[argument] = model
+        _named_model.cache_clear()
+        return function
+
+    return register
+
+
+def register_cost_model(
+    name: str | re.Pattern[str], function: CostFunction, *, category: str | None = None, per_step: bool = False
+) -> None:
+    """Give your own op a cost model, or replace a built-in one. See docs/cost-models.md."""
+    _load_built_in()
+    if isinstance(name, str):
+        cost_model(name, category=category, per_step=per_step, wraps=True)(function)
+    else:
+        cost_model(pattern=name.pattern, category=category, per_step=per_step, wraps=True)(function)
+
+
+def model_for(call: OpCall) -> CostModel | None:
+    """The model registered for this op, whether or not it can read the arguments."""
+    _load_all()
+    if call.name not in _by_name:
+        for key, model in _by_argument.items():
+            if key in call.args:
+                return model
+    return _named_model(call.name)
+
+
+def depends_on_step(call: OpCall) -> bool:
+    """Whether equal calls can cost differently in different serving steps."""
+    model = model_for(call)
+    return model is not None and model.per_step
+
+
+def cost_of(call: OpCall) -> Cost | None:
+    """The cost by the op's own model; None if it has none, or its arguments cannot be read."""
+    model = model_for(call)
+    if model is None:
+        return None
+    try:
+        cost = model.function(call, operands_of(call.args))
+    except (UnreadableError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        _log.debug("No cost for %r: %r", call.name, error)
+        return None
+    if cost is None or not (0 <= cost.bytes < _MAX_WORK and 0 <= (cost.flops or 0) < _MAX_WORK):
+        return None
+    return cost
+
+
+def generic_cost(call: OpCall) -> Cost | None:
+    """Bytes only: each tensor argument moved once. For ops that have shapes and no model."""
+    tensors = [tensor for tensor in operands_of(call.args).tensors if tensor.bytes]
+    if not tensors:
+        return None
+    largest = max(tensors, key=lambda tensor: tensor.bytes)
+    moved = sum(tensor.bytes for tensor in tensors)
+    assumption = "No model for this op: each tensor argument counts once; results and FLOPs are unknown."
+    return Cost(None, moved, None, "generic", {"dtype": largest.dtype, "input_bytes": moved}, (assumption,))
+
+
+@lru_cache(maxsize=65536)
+def _named_model(name: str) -> CostModel | None:
+    name = _NUMBERED.sub(r"\1", name)
+    return _by_name.get(name) or next((model for pattern, model in _by_pattern if pattern.fullmatch(name)), None)
+
+
+@cache
+def _load_built_in() -> None:
+    package = importlib.import_module(__name__.rpartition(".")[0])
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+
+
+@cache
+def _load_all() -> None:
+    """Users' modules are named only by their installation or environment, never by a tool call or a trace."""
+    _load_built_in()
+    modules = [point.module for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)]
+    modules += os.environ.get(MODULES_VARIABLE, "").replace(",", " ").split()
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise TraceLensError(
+                "bad_argument",
+                f"The cost model module {module!r} failed to import ({type(error).__name__}: {error}). Fix it, or "
+                f"remove it from {MODULES_VARIABLE} or the {ENTRY_POINT_GROUP} entry points.",
+            ) from error
