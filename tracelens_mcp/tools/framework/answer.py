@@ -10,7 +10,7 @@ import pydantic
 from tracelens_mcp.engine.errors import Notice, TraceLensError, nearest
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.base import Paged, Result
-from tracelens_mcp.engine.text import escape, shorten
+from tracelens_mcp.engine.text import escape, printable, shorten
 from tracelens_mcp.tools.framework.arguments import Arguments
 from tracelens_mcp.tools.framework.definition import AnyTool
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TEXT_CHARS = 8_000
 DEFAULT_JSON_CHARS = 10_000
 MAX_CHARS = 30_000
+MAX_ERROR_CHARS = 4_000
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,17 @@ def answer(tool: AnyTool, given: Mapping[str, Any], workspace: Workspace) -> Ans
     except MemoryError:
         raise TraceLensError("too_large", f"{tool.name} ran out of memory. Narrow the scope to one step.") from None
     except Exception as error:
-        log.exception("%s failed", tool.name)
-        raise TraceLensError(
-            "internal",
-            f"{tool.name} failed with {type(error).__name__}, a fault in tracelens-mcp. "
-            "Please report it with the log on standard error.",
-        ) from error
+        raise fault(tool.name, error) from error
+
+
+def fault(what: str, error: BaseException) -> TraceLensError:
+    """Log an error that nothing expected, and word it for the user."""
+    log.error("%s failed", what, exc_info=error)
+    return TraceLensError(
+        "internal",
+        f"{what} failed with {type(error).__name__}, a fault in tracelens-mcp. Please report it with "
+        "the server's log, or with what the command prints when TRACELENS_DEBUG=1 is set.",
+    )
 
 
 def parse_arguments(tool: AnyTool, given: Mapping[str, Any]) -> Arguments:
@@ -62,6 +68,11 @@ def parse_arguments(tool: AnyTool, given: Mapping[str, Any]) -> Arguments:
     except pydantic.ValidationError as error:
         raise TraceLensError("bad_argument", " ".join(map(_problem, error.errors()[:3]))) from None
     return arguments
+
+
+def error_text(error: TraceLensError) -> str:
+    """`code: message`, safe to send or print though the message quotes a path or a trace."""
+    return shorten(printable(str(error)), MAX_ERROR_CHARS)
 
 
 def _problem(detail: Mapping[str, Any]) -> str:

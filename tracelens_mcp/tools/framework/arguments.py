@@ -61,11 +61,8 @@ def _is_list(annotation: Any) -> bool:
     return get_origin(annotation) is list or any(map(_is_list, get_args(annotation)))
 
 
-class _PlainSchema(GenerateJsonSchema):
-    """No `anyOf` for optional values, and no titles or null defaults, which only cost tokens."""
-
-    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
-        return self.generate_inner(schema["schema"])
+class UntitledSchema(GenerateJsonSchema):
+    """No titles or null defaults, which only cost tokens."""
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
         generated = super().default_schema(schema)
@@ -76,6 +73,13 @@ class _PlainSchema(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+class _PlainSchema(UntitledSchema):
+    """No `anyOf` for optional values."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
 
 
 def _inlined(node: Any, definitions: dict[str, Any]) -> Any:

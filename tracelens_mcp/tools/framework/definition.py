@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.base import Result
-from tracelens_mcp.tools.framework.arguments import Arguments
+from tracelens_mcp.tools.framework.arguments import Arguments, UntitledSchema
 
 Toolset = Literal["core", "system", "explore", "compare", "distributed", "export", "kernel"]
 TOOLSETS: tuple[Toolset, ...] = get_args(Toolset)
@@ -30,6 +30,14 @@ class Tool(Generic[ArgumentsT, ResultT]):
     positional: tuple[str, ...] = ("trace",)
     """The arguments that the command line takes without a flag."""
     writes_files: bool = False
+
+    @property
+    def command(self) -> str:
+        """Its name on the command line."""
+        return self.name.replace("_", "-")
+
+    def output_schema(self) -> dict[str, Any]:
+        return self.result.model_json_schema(mode="serialization", schema_generator=UntitledSchema)
 
 
 AnyTool = Tool[Any, Any]

@@ -1,0 +1,4 @@
+from tracelens_mcp.cli import main
+
+if __name__ == "__main__":
+    main()

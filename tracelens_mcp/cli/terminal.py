@@ -1,0 +1,63 @@
+"""What only a terminal gets: a progress bar, and tables in columns."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from tracelens_mcp.engine.progress import Watcher, watched_by
+from tracelens_mcp.engine.text import EMPTY_CELL, printable, shorten
+
+_FIGURE = re.compile(r"[-+−]?[\d,.]+(e[-+]?\d+)? ?\S{0,7}")
+_BOLD = re.compile(r"\*\*(.+?)\*\*")
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("working", total=None)
+
+        def show(share: float, message: str) -> None:
+            # Short of the total, at which the clock would stop though another stage may follow.
+            bar.update(task, total=1, completed=min(share, 0.999), description=shorten(printable(message), 50))
+
+        with watched_by(Watcher(show)):
+            yield
+
+
+def print_markdown(text: str) -> None:
+    """Only tables, headings and bold are interpreted: a full renderer would turn `__init__` into a bold `init`."""
+    console = Console(highlight=False)
+    for is_table, group in itertools.groupby(text.split("\n"), key=lambda line: line.startswith("|")):
+        lines = list(group)
+        if is_table and len(lines) > 1:
+            console.print(_table(lines))
+        else:
+            for line in lines:
+                console.print(_styled(line), soft_wrap=True)
+
+
+def _table(lines: list[str]) -> Table:
+    headings, _, *rows = [[cell.strip() for cell in line[1:].removesuffix("|").split("|")] for line in lines]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, *cells in itertools.zip_longest(headings, *rows, fillvalue=""):
+        figures = all(cell == EMPTY_CELL or _FIGURE.fullmatch(cell) for cell in cells)
+        # A narrow terminal folds names; a figure is never cut short.
+        table.add_column(_styled(heading), justify="right" if figures else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_styled, row))
+    return table
+
+
+def _styled(line: str) -> Text:
+    plain = line.replace("&lt;", "<").replace("--&gt;", "-->")
+    if re.match("#+ ", plain):
+        return Text(plain.lstrip("# "), style="bold")
+    return Text.assemble(*((part, "bold" if index % 2 else "") for index, part in enumerate(_BOLD.split(plain))))

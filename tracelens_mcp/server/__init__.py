@@ -1,0 +1,1 @@
+"""The MCP front. Importing this package does not import the SDK."""

@@ -1,0 +1,75 @@
+"""Files that a client can attach: the bundled arch files, and the reports that this server wrote."""
+
+import hashlib
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
+
+from tracelens_mcp.engine.folders import bundled_folder
+from tracelens_mcp.engine.text import printable
+
+MAX_REPORTS = 100
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    """Resolved when it was offered."""
+    name: str
+    description: str
+    mime_type: str
+
+
+class Resources:
+    """A URI is looked up, never turned into a path, so no other file can be asked for."""
+
+    def __init__(self) -> None:
+        self._reports: dict[str, _File] = {}
+        self._lock = threading.Lock()
+
+    def add_report(self, path: Path) -> None:
+        uri = f"tracelens://reports/{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}/{quote(path.name)}"
+        name = printable(f"{path.parent.name}/{path.name}")
+        with self._lock:
+            self._reports[uri] = _File(path.resolve(), name, printable(f"The report at {path}"), "text/markdown")
+            self._reports = dict(list(self._reports.items())[-MAX_REPORTS:])
+
+    async def on_list(self, context: ServerRequestContext, params: object) -> types.ListResourcesResult:
+        resources = [
+            types.Resource(uri=uri, name=file.name, description=file.description, mime_type=file.mime_type)
+            for uri, file in self._files().items()
+        ]
+        return types.ListResourcesResult(resources=resources)
+
+    async def on_list_templates(
+        self, context: ServerRequestContext, params: object
+    ) -> types.ListResourceTemplatesResult:
+        """There are none, but clients ask any server that has resources."""
+        return types.ListResourceTemplatesResult(resource_templates=[])
+
+    async def on_read(
+        self, context: ServerRequestContext, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        file = self._files().get(params.uri)
+        if file is None:
+            raise MCPError(types.INVALID_PARAMS, "not_found: no such resource. resources/list names them all.")
+        text = file.path.read_text(encoding="utf-8", errors="replace")
+        return types.ReadResourceResult(
+            contents=[types.TextResourceContents(uri=params.uri, mime_type=file.mime_type, text=text)]
+        )
+
+    def _files(self) -> dict[str, _File]:
+        with self._lock:
+            files = self._reports.copy()
+        for path in sorted(bundled_folder("arch").glob("*.json")):
+            description = f"Peak rates and bandwidths of the {path.stem}, with sources"
+            files[f"tracelens://arch/{quote(path.stem)}"] = _File(
+                path.resolve(), path.name, description, "application/json"
+            )
+        # A report since replaced by a symlink could lead outside the roots.
+        return {uri: file for uri, file in files.items() if file.path.is_file() and file.path.resolve() == file.path}

@@ -1,0 +1,56 @@
+"""The files in prompts/: served as MCP prompts, and installed as skills.
+
+A file opens with `key: value` lines between two `---` lines. `argument NAME` describes an argument. A line
+`{{include other/file.md}}` stands for that file's text.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelens_mcp.engine.folders import bundled_folder
+
+_ARGUMENT = "argument "
+_INCLUDE = re.compile(r"^\{\{include (\S+)\}\}$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Workflow:
+    name: str
+    title: str
+    description: str
+    arguments: dict[str, str]
+    """Name to description. All are optional: the workflow says how to find what was not given."""
+    body: str
+
+    def prompt(self, given: Mapping[str, str]) -> str:
+        facts = [f"- {name}: {given[name]}" for name in self.arguments if given.get(name)]
+        return "\n".join([self.body, "", "## This request", "", *facts]) if facts else self.body
+
+    @property
+    def skill_name(self) -> str:
+        return f"tracelens-{self.name}"
+
+    def skill(self) -> str:
+        """The text of a SKILL.md. A JSON string is a valid YAML one."""
+        return f"---\nname: {self.skill_name}\ndescription: {json.dumps(self.description)}\n---\n\n{self.body}\n"
+
+
+@functools.cache
+def all_workflows() -> dict[str, Workflow]:
+    return {path.stem: _read(path) for path in sorted(bundled_folder("prompts").glob("*.md"))}
+
+
+def _read(path: Path) -> Workflow:
+    _, head, body = path.read_text(encoding="utf-8").split("---\n", 2)
+    fields = dict(line.split(": ", 1) for line in head.splitlines())
+    return Workflow(
+        name=path.stem,
+        title=fields["title"],
+        description=fields["description"],
+        arguments={key.removeprefix(_ARGUMENT): text for key, text in fields.items() if key.startswith(_ARGUMENT)},
+        body=_INCLUDE.sub(lambda found: (path.parent / found[1]).read_text(encoding="utf-8").strip(), body).strip(),
+    )
