@@ -1,0 +1,15 @@
+"""JSON of any size, read in bounded memory and repaired where its writer broke it.
+
+    with open_json(path) as stream:
+        for batch in stream.array_under("traceEvents", Event, keep={"deviceProperties"}):
+            ...  # batch.items is a list[Event]; pass msgspec.Raw for the elements' text
+    stream.kept, stream.notices()
+
+For arrays that lie deeper, walk down with `members` and `elements`, then call `batches` or `value`.
+"""
+
+from tracelens_mcp.engine.readers.jsonstream.batch import Batch
+from tracelens_mcp.engine.readers.jsonstream.nesting import check_nesting
+from tracelens_mcp.engine.readers.jsonstream.stream import JsonStream, open_json
+
+__all__ = ["Batch", "JsonStream", "check_nesting", "open_json"]

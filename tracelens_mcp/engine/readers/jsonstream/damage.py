@@ -1,0 +1,60 @@
+"""What was wrong with a document, and how a user is told."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.text import plural
+
+
+class Fault(StrEnum):
+    QUOTES = "unescaped quotes"
+    BACKSLASHES = "invalid backslash escapes"
+    CONTROL_CHARACTERS = "control characters"
+    ENCODING = "invalid UTF-8"
+    NON_FINITE = "non-finite number"
+    UNQUOTED = "unquoted value"
+    MISSING_VALUE = "missing value"
+    EXTRA_COMMA = "trailing comma"
+    MISSING_COMMA = "missing comma"
+    UNREADABLE = "unreadable text"
+
+
+@dataclass
+class Damage:
+    in_events: Counter[Fault] = field(default_factory=Counter)
+    """How many array elements had each fault."""
+    outside_events: set[Fault] = field(default_factory=set)
+    mistyped_events: int = 0
+    unreadable_stretches: int = 0
+    truncated: bool = False
+
+    def notices(self, container_cut_short: bool) -> list[Notice]:
+        found = []
+        if self.truncated:
+            message = (
+                "The file is truncated: every whole event was kept, and results cover only the part that was written. "
+                "Let the profiler finish its export, or copy the file again."
+            )
+            found.append(Notice("truncated", message))
+        elif container_cut_short:
+            message = "The compressed file is truncated after its last event, so its checksum could not be verified."
+            found.append(Notice("truncated", message))
+        if self.in_events:
+            faults = ", ".join(
+                f"{fault} in {plural(count, 'event')}" for fault, count in sorted(self.in_events.items())
+            )
+            found.append(Notice("json_repaired", f"The file is not valid JSON and was repaired: {faults}."))
+        if self.outside_events:
+            faults = ", ".join(sorted(self.outside_events))
+            message = f"The JSON is damaged outside the event list ({faults}); that part was repaired or skipped."
+            found.append(Notice("metadata_damaged", message))
+        if self.mistyped_events:
+            message = f"Left out {plural(self.mistyped_events, 'event')} with a field of the wrong type."
+            found.append(Notice("malformed_events", message))
+        if self.unreadable_stretches:
+            stretches = plural(self.unreadable_stretches, "stretch", "stretches")
+            message = f"Skipped {stretches} of the event list that could not be repaired; events there are missing."
+            found.append(Notice("unreadable_events", message))
+        return found

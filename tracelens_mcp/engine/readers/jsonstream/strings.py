@@ -1,0 +1,73 @@
+"""Strings that a writer pasted between quotes without escaping them."""
+
+import re
+from collections.abc import Iterator
+
+from tracelens_mcp.engine.readers.jsonstream.damage import Fault
+
+LOOKAHEAD = 4096
+"""No decision about damaged text rests on bytes further ahead than this."""
+
+KEY = rb'"[^"\n]{0,256}+"\s*+:'
+_CLOSES = rb"(?:,\s*+)?[}\]]\s*+(?:[,}\]]|\{\s*+\"|\Z)|\Z"
+_AFTER_MEMBER = rb"(?=\s*+(?:(?:,\s*+)++(?:" + KEY + rb'|"[^"\n]{0,256}+"?\Z|\Z)|' + _CLOSES + rb")|\s++" + KEY + rb")"
+_AFTER_ELEMENT = rb'(?=\s*+(?:,\s*+(?:["\[{\d-]|true|false|null|\Z)|' + _CLOSES + rb"))"
+# By whether the string is a member of an object: a quote, and after it what could follow a value there.
+_CLOSING_QUOTE = {True: re.compile(b'"' + _AFTER_MEMBER), False: re.compile(b'"' + _AFTER_ELEMENT)}
+
+_QUOTED = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
+_ESCAPE = rb'\\(?:["\\/bfnrt]|u(?i:d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))'
+_SOUND_ESCAPES = re.compile(rb"[^\\]*+(?:" + _ESCAPE + rb"[^\\]*+)*+")
+_ESCAPE_OR_QUOTE = re.compile(rb'(\\.)|"', re.DOTALL)
+_CONTROL = re.compile(rb"[\x00-\x1f]")
+
+
+def string_end(text: bytearray, start: int, in_object: bool) -> int | None:
+    """Just past the quote that closes the string value at `start`; None if the text ends first."""
+    closing = _CLOSING_QUOTE[in_object]
+    plain = _QUOTED.match(text, start)
+    if plain and closing.match(text, plain.end() - 1):
+        return plain.end()
+    first = closing.search(text, start + 1)
+    if first is None:
+        return None
+    return next(_balanced_ends(text, start, first.start(), closing), first.end())
+
+
+def _balanced_ends(text: bytearray, start: int, first: int, closing: re.Pattern[bytes]) -> Iterator[int]:
+    """Possible ends that leave no quote, or no bracket, open inside the string: pasted code comes in pairs."""
+    quotes = braces = brackets = 0
+    counted = start + 1
+    for candidate in closing.finditer(text, first, first + LOOKAHEAD // 2):
+        part = text[counted : candidate.start()]
+        counted = candidate.start()
+        quotes += part.count(b'"')
+        braces += part.count(b"{") - part.count(b"}")
+        brackets += part.count(b"[") + part.count(b"(") - part.count(b"]") - part.count(b")")
+        if braces < 0:
+            return  # past the end of the object that holds the string
+        if (quotes % 2 == 0 or braces == brackets == 0) and closing.match(text, counted):
+            yield candidate.end()
+
+
+def escaped(body: bytes, faults: set[Fault]) -> bytes:
+    """A valid JSON string for what stood between the quotes."""
+    if not _SOUND_ESCAPES.fullmatch(body):
+        # One bad escape shows that none was meant: the \n of "pkg\utils\net.py" is no newline.
+        faults.add(Fault.BACKSLASHES)
+        body = body.replace(b"\\", b"\\\\")
+    if b'"' in body and (quoted := _ESCAPE_OR_QUOTE.sub(lambda found: found[1] or b'\\"', body)) != body:
+        faults.add(Fault.QUOTES)
+        body = quoted
+    if _CONTROL.search(body):
+        faults.add(Fault.CONTROL_CHARACTERS)
+        for code in range(0x20):
+            body = body.replace(bytes([code]), b"\\u%04x" % code)
+    return b'"' + body + b'"'
+
+
+def as_utf8(text: bytes, faults: set[Fault]) -> bytes:
+    if text.isascii() or (clean := text.decode(errors="replace").encode()) == text:
+        return text
+    faults.add(Fault.ENCODING)
+    return clean

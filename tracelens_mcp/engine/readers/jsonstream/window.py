@@ -1,0 +1,140 @@
+"""The part of a document that is in memory, and the reading of one whole value from it."""
+
+import re
+
+import msgspec
+
+from tracelens_mcp.engine.limits import EVENT_BYTES, JSON_DEPTH
+from tracelens_mcp.engine.progress import report_progress
+from tracelens_mcp.engine.readers.jsonstream.damage import Fault
+from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Repair, Unreadable
+from tracelens_mcp.engine.readers.jsonstream.strings import KEY, LOOKAHEAD, as_utf8
+from tracelens_mcp.engine.readers.source import Source
+
+_NOT_SPACE = re.compile(rb"[^ \t\r\n]")
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+# By whether a value is a member of an object: what may follow it. A string with a stray quote fails this.
+_FOLLOWS = {
+    True: re.compile(rb"\s*+(?:,\s*+" + KEY + rb"|\}|\Z)"),
+    False: re.compile(rb'\s*+(?:,\s*+["\[{\dtfn-]|\]\s*+(?:[,}\]]|\Z)|\Z)'),
+}
+_scan = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def end_before_trailing_text(error: msgspec.DecodeError) -> int | None:
+    """If the decoder read a whole value and then found more, the offset at which the rest begins."""
+    found = _TRAILING.search(str(error))
+    return int(found[1]) - 1 if found else None
+
+
+class Window:
+    def __init__(self, source: Source) -> None:
+        self.text = bytearray()
+        self.position = 0
+        self.exhausted = False
+        self._source = source
+        self._dropped = 0
+        self._event_bytes = EVENT_BYTES.value
+
+    @property
+    def offset(self) -> int:
+        """The position in the whole document."""
+        return self._dropped + self.position
+
+    @property
+    def available(self) -> int:
+        return len(self.text) - self.position
+
+    def fill(self, wanted: int) -> None:
+        """Have so many bytes ahead of the position, unless the document ends first. May shift the position."""
+        while self.available < wanted and not self.exhausted:
+            del self.text[: self.position]
+            self._dropped += self.position
+            self.position = 0
+            block = self._source.read_block()
+            self.text += block
+            self.exhausted = not block
+            report_progress(self._source.share, f"Reading {self._source.path.name}")
+
+    def seek(self, pattern: re.Pattern[bytes]) -> bool:
+        """Move to the next match of a short pattern, or else to the end of the document."""
+        while True:
+            self.fill(2 * LOOKAHEAD)
+            found = pattern.search(self.text, self.position)
+            if found and (self.exhausted or found.start() < len(self.text) - LOOKAHEAD):
+                self.position = found.start()
+                return True
+            if self.exhausted:
+                self.position = len(self.text)
+                return False
+            self.position = len(self.text) - LOOKAHEAD
+
+    def peek(self) -> bytes:
+        """Move past white space and give the next byte; none at the end."""
+        self.seek(_NOT_SPACE)
+        return bytes(self.text[self.position : self.position + 1])
+
+    def take_value(self, depth: int, in_object: bool, faults: set[Fault]) -> bytes:
+        """The value at the position as valid JSON.
+
+        Raises `Incomplete` if the document ends in it. Raises `Unreadable`, from the place where sense was lost.
+        """
+        while True:
+            try:
+                text, end = self._value(depth, in_object, faults)
+            except Incomplete:
+                if self.exhausted:
+                    self.position = len(self.text)
+                    raise
+                self._check_size(self.available - LOOKAHEAD)
+                # Doubling keeps the repeated scans linear in all.
+                self.fill(min(2 * self.available, self._event_bytes + LOOKAHEAD) + 1)
+            except Unreadable as fault:
+                self.position = fault.position
+                raise
+            else:
+                self.position = end
+                return as_utf8(text, faults)
+
+    def _value(self, depth: int, in_object: bool, faults: set[Fault]) -> tuple[bytes, int]:
+        end = self.valid_end(in_object)
+        if end is not None:
+            self._check_size(end - self.position)
+            with memoryview(self.text) as view:
+                return bytes(view[self.position : end]), end
+        repair = Repair(self.text, self.position, depth, in_object)
+        try:
+            repair.run()
+        except Unreadable as fault:
+            self._check_settled(fault.position)
+            raise
+        self._check_settled(repair.position)
+        self._check_size(repair.position - self.position)
+        faults |= repair.faults
+        return bytes(repair.output), repair.position
+
+    def valid_end(self, in_object: bool) -> int | None:
+        """Where the value at the position ends; None if it is damaged. `Incomplete` if more must be read to tell."""
+        try:
+            _scan(memoryview(self.text)[self.position :])
+            end = len(self.text)
+        except RecursionError:
+            raise JSON_DEPTH.exceeded("A value in the file") from None
+        except msgspec.DecodeError as error:
+            length = end_before_trailing_text(error)
+            if length is None:
+                if "truncated" in str(error) and not self.exhausted:
+                    raise Incomplete from None
+                return None
+            end = self.position + length
+        self._check_settled(end)
+        return end if _FOLLOWS[in_object].match(self.text, end) else None
+
+    def _check_settled(self, end: int) -> None:
+        """What is made of a value must not depend on where a block happened to end."""
+        if end > len(self.text) - LOOKAHEAD and not self.exhausted:
+            raise Incomplete
+
+    def _check_size(self, size: int) -> None:
+        if size > self._event_bytes:
+            raise EVENT_BYTES.exceeded(f"A value in {self._source.path.name}")

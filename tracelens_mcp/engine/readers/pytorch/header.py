@@ -1,0 +1,81 @@
+"""The few top-level keys that are read. The others may hold a user's name, environment and secrets."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tracelens_mcp.engine.readers.pytorch.events import whole
+from tracelens_mcp.engine.readers.pytorch.times import LIMIT_NS
+from tracelens_mcp.engine.trace.tables import Device, Metadata, ProcessGroup
+
+HEADER_KEYS = ("deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds")
+
+_SAME_MODEL_MEMORY = 0.02  # cards of one model differ a little in the memory that they report
+
+
+def describe(header: dict[str, Any], device_ids: Iterable[int]) -> Metadata:
+    """What the header says of the job, and of the devices that ran something."""
+    job = header.get("distributedInfo")
+    job = job if isinstance(job, dict) else {}
+    listed = _objects(header.get("deviceProperties") or header.get("computeProperties"))
+    base_ns = _count(header.get("baseTimeNanoseconds")) or 0
+    return Metadata(
+        format="pytorch",
+        base_ns=base_ns if base_ns < LIMIT_NS else 0,
+        rank=_count(job.get("rank")),
+        world_size=_count(job.get("world_size")) or None,
+        backend=_text(job.get("backend")),
+        process_groups=tuple(map(_process_group, _objects(job.get("pg_config")))),
+        visible_gpus=len(listed) or None,
+        devices=tuple(_device(device_id, _properties_of(device_id, listed)) for device_id in device_ids),
+    )
+
+
+def _properties_of(device_id: int, listed: list[dict[str, Any]]) -> dict[str, Any]:
+    """ROCm's events count the host's CPU agents too, so there an id finds its entry only if all are one model."""
+    on_amd = any(entry.get("warpSize") == 64 or "AMD" in str(entry.get("name")) for entry in listed)
+    same_id = [entry for entry in listed if _count(entry.get("id")) == device_id]
+    if listed and all(_same_model(entry, listed[0]) for entry in listed):
+        return (same_id or listed)[0]
+    return same_id[0] if same_id and not on_amd else {}
+
+
+def _same_model(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    sizes = [_count(entry.get("totalGlobalMem")) or 0 for entry in (one, other)]
+    alike = all(one.get(key) == other.get(key) for key in ("name", "numSms", "computeMajor", "computeMinor"))
+    return alike and max(sizes) - min(sizes) <= _SAME_MODEL_MEMORY * max(sizes)
+
+
+def _device(device_id: int, properties: dict[str, Any]) -> Device:
+    major, minor = _count(properties.get("computeMajor")), _count(properties.get("computeMinor"))
+    return Device(
+        id=device_id,
+        name=_text(properties.get("name")),
+        compute_units=_count(properties.get("numSms")) or None,
+        memory_bytes=_count(properties.get("totalGlobalMem")) or None,
+        compute_capability=None if major is None or minor is None else f"{major}.{minor}",
+        warp_size=_count(properties.get("warpSize")) or None,
+    )
+
+
+def _process_group(entry: dict[str, Any]) -> ProcessGroup:
+    ranks = entry.get("ranks")
+    counts = map(_count, ranks if isinstance(ranks, list) else [])
+    name = entry.get("pg_name", entry.get("pg_id"))
+    return ProcessGroup(
+        name=str(name) if isinstance(name, str | int) else "",
+        description=_text(entry.get("pg_desc")),
+        size=_count(entry.get("pg_size")) or None,
+        ranks=tuple(rank for rank in counts if rank is not None),
+    )
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+
+
+def _count(value: object) -> int | None:
+    return number if (number := whole(value)) >= 0 else None
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None

@@ -1,0 +1,163 @@
+"""A file's content as bytes: unpacked, and as UTF-8 if it is text in another Unicode encoding."""
+
+import codecs
+import io
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.limits import INPUT_BYTES
+from tracelens_mcp.engine.readers.containers import CutShort, unpack
+
+HEAD_BYTES = 64 * 1024
+_BLOCK_BYTES = 2 * 2**20
+_BLOCKS_AHEAD = 4
+_SAMPLE_BYTES = 16
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class Source(io.RawIOBase):
+    """The content as a binary file that cannot seek. A second thread unpacks a few blocks ahead of the reader.
+
+    `read_block` is the fastest way in. For lines, wrap it in `io.BufferedReader`.
+    """
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path = path
+        self.share = 0.0
+        """How much of the file lies behind the bytes handed out, from 0 to 1."""
+        self.cut_short = False
+        """Whether the container stopped before its end marker. Known once the content has been read."""
+        self._file = file
+        self._file_bytes = os.fstat(file.fileno()).st_size
+        self._blocks = _content(file, path, _BLOCK_BYTES)
+        self._bytes_left = INPUT_BYTES.value
+        self._unread = memoryview(b"")
+        self._worker = ThreadPoolExecutor(1, "unpack")
+        self._ahead: deque[Future[tuple[bytes, float]]] = deque()
+
+    def read_block(self) -> bytes:
+        """The next bytes, as many as come at once; none at the end."""
+        if self._unread:
+            block, self._unread = bytes(self._unread), memoryview(b"")
+            return block
+        while len(self._ahead) < _BLOCKS_AHEAD:
+            self._ahead.append(self._worker.submit(self._unpack_block))
+        try:
+            block, self.share = self._ahead.popleft().result()
+        except CutShort:
+            block, self.cut_short = b"", True
+        self._bytes_left -= len(block)
+        if self._bytes_left < 0:
+            raise INPUT_BYTES.exceeded(self.path.name)
+        return block
+
+    def _unpack_block(self) -> tuple[bytes, float]:
+        with _reading(self.path):
+            return next(self._blocks, b""), min(1.0, self._file.tell() / max(self._file_bytes, 1))
+
+    def readinto(self, buffer: Any) -> int:
+        """Fills the buffer unless the content ends, so that `read(n)` gives n bytes."""
+        target = memoryview(buffer).cast("B")
+        filled = 0
+        while filled < len(target) and (unread := self._unread or memoryview(self.read_block())):
+            count = min(len(unread), len(target) - filled)
+            target[filled : filled + count] = unread[:count]
+            self._unread = unread[count:]
+            filled += count
+        return filled
+
+    def readall(self) -> bytes:
+        return b"".join(iter(self.read_block, b""))
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+        super().close()
+
+
+@contextmanager
+def open_source(path: Path) -> Iterator[Source]:
+    with _reading(path):
+        file = path.open("rb")
+    with file, Source(path, file) as source:
+        yield source
+
+
+def read_head(path: Path) -> bytes:
+    """The first `HEAD_BYTES` of the content, by which a format is recognised."""
+    head = b""
+    with _reading(path), path.open("rb") as file:
+        try:
+            for block in _content(file, path, HEAD_BYTES):
+                head += block
+                if len(head) >= HEAD_BYTES:
+                    return head[:HEAD_BYTES]
+        except CutShort:
+            if not head:
+                raise TraceLensError(
+                    "corrupt_trace", f"{path.name} is cut short before any of its content. Copy or record it again."
+                ) from None
+    if not head.strip():
+        raise TraceLensError(
+            "empty_trace", f"{path.name} is empty. Check that the profiler finished its export, and record it again."
+        )
+    return head
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise TraceLensError("not_found", f"{path} does not exist. Check the path.") from error
+    except PermissionError as error:
+        raise TraceLensError("not_allowed", f"{path} may not be read. Check its permissions.") from error
+    except OSError as error:
+        raise TraceLensError(
+            "corrupt_trace", f"{path} could not be read ({error.strerror}). Check the file and its disk."
+        ) from error
+
+
+def _content(file: BinaryIO, path: Path, block_bytes: int) -> Iterator[bytes]:
+    """Blocks of the content, none of them empty."""
+    blocks = unpack(file, path, block_bytes)
+    first = b""
+    try:
+        for block in blocks:
+            first += block
+            if len(first) >= _SAMPLE_BYTES:
+                break
+    except CutShort:
+        if first:
+            yield first
+        raise
+    if encoding := _wide_encoding(first):
+        yield from (text.encode() for text in codecs.iterdecode(chain([first], blocks), encoding, "replace"))
+    else:
+        yield from filter(None, chain([first.removeprefix(codecs.BOM_UTF8)], blocks))
+
+
+def _wide_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, told by a byte order mark or by a start that is plain ASCII in one of them."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return encoding
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        text = start[:_SAMPLE_BYTES].decode(encoding, "replace")
+        if len(start) >= _SAMPLE_BYTES and all(" " <= letter <= "~" or letter in "\t\r\n" for letter in text):
+            return encoding
+    return None
