@@ -1,0 +1,191 @@
+"""Which format a file is in, and which files in a folder make up one trace. Formats are told by content."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.readers import pytorch
+from tracelens_mcp.engine.readers.foreign import advice_for, refusal
+from tracelens_mcp.engine.readers.format import Format, Input
+from tracelens_mcp.engine.readers.source import read_head
+from tracelens_mcp.engine.text import plural, printable
+
+FORMATS: tuple[Format, ...] = (pytorch.FORMAT,)
+"""Tried in this order, which is also the order of preference where one run was saved in several."""
+
+MAX_DEPTH = 8
+MAX_FILES = 100_000
+
+_TRACE_SUFFIX = re.compile(
+    r"(_results)?(\.pt|\.xplane|\.traceconv)?(\.trace)?\.(json|pftrace|pb|db|sqlite3?)(\.(gz|zstd?|zip|bz2|xz))?$"
+)
+
+
+def format_named(name: str) -> Format:
+    return next(candidate for candidate in FORMATS if candidate.name == name)
+
+
+def identify(path: Path) -> Format:
+    head = read_head(path)
+    if found := _recognise(path, head):
+        return found
+    raise refusal(path, head)
+
+
+def find_inputs(path: str | os.PathLike[str], access: Access) -> tuple[list[Input], list[Notice]]:
+    """The inputs of the one trace at `path`: a file with the rest of its set, or the ranks in a folder."""
+    resolved = access.readable(path)
+    if resolved.is_file():
+        found = identify(resolved)
+        siblings = _entries(resolved.parent)[0] if found.set_key else []
+        return [_input_of(resolved, found, siblings, access)], []
+    passed_over: list[TraceLensError] = []
+    # Profilers nest their output (host/pid, plugins/profile/date), so the first level that has traces is taken.
+    for level in _levels(resolved):
+        if inputs := [one for files in level for one in _inputs_among(files, access, passed_over)]:
+            chosen, notices = _one_trace(inputs, resolved)
+            return chosen, notices + [Notice("file_skipped", f"Left out: {error.message}") for error in passed_over]
+    if passed_over:
+        raise passed_over[0]
+    raise TraceLensError(
+        "not_found",
+        f"{resolved} holds no trace. Pass the folder that the profiler wrote to; list_traces searches a whole tree.",
+    )
+
+
+def scan(folder: str | os.PathLike[str], access: Access) -> Iterator[Input]:
+    """Every trace under a folder, shallowest first, within MAX_DEPTH levels and MAX_FILES files."""
+    resolved = access.readable(folder)
+    for level in [[[resolved]]] if resolved.is_file() else _levels(resolved):
+        for files in level:
+            yield from _inputs_among(files, access, [])
+
+
+def _recognise(path: Path, head: bytes) -> Format | None:
+    return next((candidate for candidate in FORMATS if head and candidate.recognises(path, head)), None)
+
+
+def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible files and subfolders, with rank2 before rank10."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((e for e in listing if not e.name.startswith(".")), key=lambda e: _natural(e.name))
+    except OSError:
+        return [], []
+    # Links to folders are not followed: they can loop.
+    return (
+        [Path(entry) for entry in entries if os.path.isfile(entry)],  # noqa: PTH113 - never raises
+        [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)],
+    )
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _levels(root: Path) -> Iterator[list[list[Path]]]:
+    """For each depth, the files of each folder at that depth."""
+    folders, budget = [root], MAX_FILES
+    for _ in range(MAX_DEPTH):
+        level, below = [], []
+        for folder in folders:
+            check_cancelled()
+            if budget <= 0:
+                break
+            files, subfolders = _entries(folder)
+            budget -= len(files) + len(subfolders)
+            level.append(files)
+            below += subfolders
+        yield level
+        folders = below
+
+
+def _inputs_among(files: Sequence[Path], access: Access, passed_over: list[TraceLensError]) -> Iterator[Input]:
+    """The inputs among one folder's files. Files that were meant as traces but cannot be used join `passed_over`."""
+    taken: set[Path] = set()
+    for file in files:
+        check_cancelled()
+        try:
+            resolved = access.readable(file)
+            head = b"" if resolved in taken else read_head(resolved)
+        except TraceLensError as error:
+            if _TRACE_SUFFIX.search(file.name):
+                passed_over.append(error)
+            continue
+        if found := _recognise(resolved, head):
+            one = _input_of(file, found, files, access)
+            taken.update(one.files)
+            yield one
+        elif resolved not in taken and _meant_as_trace(file, head):
+            passed_over.append(refusal(resolved, head))
+
+
+def _meant_as_trace(file: Path, head: bytes) -> bool:
+    if file.suffix in (".nsys-rep", ".qdrep"):
+        return not file.with_suffix(".sqlite").exists()
+    # JSON that starts well is some other document, such as a configuration.
+    is_other_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
+    return bool(_TRACE_SUFFIX.search(file.name)) and not is_other_json and not advice_for(file, head)
+
+
+def _input_of(file: Path, found: Format, siblings: Sequence[Path], access: Access) -> Input:
+    members = [file]
+    if found.set_key:
+        key = found.set_key(file)
+        members = [other for other in siblings if found.set_key(other) == key and access.allows(other)] or members
+    return Input(found.name, tuple(dict.fromkeys(access.readable(member) for member in members)))
+
+
+def _one_trace(inputs: list[Input], folder: Path) -> tuple[list[Input], list[Notice]]:
+    """Ranks of one job share a format; what else lies beside them must not be counted as more ranks."""
+    inputs = _each_run_once(inputs)
+    (main, count), *others = Counter(one.format for one in inputs).most_common()
+    if others and others[0][1] == count:
+        raise TraceLensError(
+            "bad_argument", f"{folder} holds unrelated traces in several formats ({_names(inputs)}). Pass one of them."
+        )
+    chosen = [one for one in inputs if one.format == main]
+    notices = []
+    if strays := [one for one in inputs if one.format != main]:
+        message = f"Read the {plural(count, main + ' trace')} and left out {_names(strays)}, which load on their own."
+        notices.append(Notice("file_skipped", message))
+    if main == "xplane":
+        # JAX adds a dated folder for each profile, with one file per host.
+        latest = list({_jax_host(one.files[0]): one for one in chosen}.values())
+        if len(latest) < len(chosen):
+            message = (
+                f"{folder} holds several JAX profiles; read the latest, {printable(latest[0].files[0].parent.name)}. "
+                "Pass a dated folder to read another."
+            )
+            notices.append(Notice("file_skipped", message))
+        chosen = latest
+    return chosen, notices
+
+
+def _each_run_once(inputs: list[Input]) -> list[Input]:
+    """Drops the poorer copies of a run: other formats, a compressed twin, the JSON that JAX derives."""
+    preference = [candidate.name for candidate in FORMATS]
+    jax_folders = {one.files[0].parent for one in inputs if one.format == "xplane"}
+    best: dict[tuple[Path, str], Input] = {}
+    for one in sorted(inputs, key=lambda one: preference.index(one.format)):
+        file, set_key = one.files[0], format_named(one.format).set_key
+        if not (one.format == pytorch.FORMAT.name and file.parent in jax_folders):
+            run = _TRACE_SUFFIX.sub("", set_key(file) if set_key else file.name)
+            best.setdefault((file.parent, run), one)
+    kept = set(best.values())
+    return [one for one in dict.fromkeys(inputs) if one in kept]
+
+
+def _jax_host(file: Path) -> tuple[Path, str]:
+    profiles = file.parent.parent
+    return (profiles if profiles.name == "profile" else file.parent), file.name
+
+
+def _names(inputs: Sequence[Input]) -> str:
+    shown = ", ".join(printable(one.files[0].name) for one in inputs[:4])
+    return shown + (f" and {len(inputs) - 4} more" if len(inputs) > 4 else "")
