@@ -1,5 +1,6 @@
 """One name and size for each element type, however a trace spells it."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -33,6 +34,12 @@ _BY_CODE = {
     **dict.fromkeys((23, 24, 25, 26), "fp8"),
 }
 
+_TEMPLATE_TYPE = re.compile(
+    r"OpaqueType<(?P<size>[1248])u>"
+    r"|[<,] ?(?P<type>(c10::)?(BFloat16|Half|Float8_\w+|complex<\w+>)|float|double|long|int|bool)[,>]"
+)
+_BY_SIZE = {"1": "uint8", "2": "int16", "4": "int32", "8": "int64"}
+
 
 @lru_cache(maxsize=1024)
 def canonical_dtype(spelling: str) -> str | None:
@@ -44,6 +51,17 @@ def canonical_dtype(spelling: str) -> str | None:
 def dtype_of_code(code: object) -> str | None:
     """The type that a recorded `dtype=` argument, a c10::ScalarType number, stands for."""
     return _BY_CODE.get(code) if type(code) is int else None
+
+
+def dtype_in_kernels(kernels: Iterable[str]) -> str | None:
+    """Tensor lists record no type, but their kernel's first template argument does.
+
+    A kernel that only moves bytes names a size, given here as the integer type of that size.
+    """
+    for kernel in kernels:
+        if found := _TEMPLATE_TYPE.search(kernel):
+            return _BY_SIZE[found["size"]] if found["size"] else canonical_dtype(found["type"])
+    return None
 
 
 def promote(dtypes: Iterable[str]) -> str:

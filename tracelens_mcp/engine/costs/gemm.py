@@ -22,7 +22,7 @@ def gemm_cost(
     *,
     bias: Operand = NOTHING,
     out_dtype: str | None = None,
-    scale_bytes: int = 0,
+    extra_bytes: int = 0,
 ) -> Cost:
     """(..., M, K) × (..., K, N) with broadcast batches. A bias costs bytes, and no FLOPs."""
     a, b = _as_matrix(a, row=True), _as_matrix(b, row=False)
@@ -34,7 +34,7 @@ def gemm_cost(
     dtype, k = ("fp4", 2 * k) if a.dtype in _PACKED and b.dtype in _PACKED else (a.type, k)
     assumed = out_dtype is None and SIZES[dtype] <= 1
     out_dtype = out_dtype or ("bf16" if assumed else dtype)
-    read = a.bytes + b.bytes + bias.bytes + scale_bytes
+    read = a.bytes + b.bytes + bias.bytes + extra_bytes
     written = bytes_of(batch * m * n, out_dtype)
     parameters = {
         **{"B": batch, "M": m, "N": n, "K": k, "dtype": dtype, "bias": bias.is_tensor},
@@ -112,20 +112,20 @@ def scaled_product(call: OpCall, operands: Operands) -> Cost:
         call.kernels,
         bias=operands.at(4),
         out_dtype=dtype_of_code(operands.integer(6)),
-        scale_bytes=total_bytes(operands[2:4]),
+        extra_bytes=total_bytes(operands[2:4]),
     )
 
 
 @cost_model("_C::cutlass_scaled_mm", "_C::cutlass_scaled_mm_azp", category="gemm")
 def scaled_product_into(call: OpCall, operands: Operands) -> Cost:
     out, a, b, *scales = operands.tensors
-    return gemm_cost(a, b, call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(scales))
+    return gemm_cost(a, b, call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(scales))
 
 
 @cost_model("_C::cutlass_scaled_fp4_mm", category="gemm")
 def fp4_linear_into(call: OpCall, operands: Operands) -> Cost:
     out, x, weight, *scales = operands.tensors
-    return gemm_cost(x, _transposed(weight), call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(scales))
+    return gemm_cost(x, _transposed(weight), call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(scales))
 
 
 @cost_model(
@@ -143,7 +143,7 @@ def quantised_linear(call: OpCall, operands: Operands) -> Cost:
     if not call.name.startswith("sgl_kernel::"):
         weight = _transposed(weight)
     out = next((other for other in others if other.dims[-2:] == (x.dims[-2], weight.dims[-1])), NOTHING)
-    return gemm_cost(x, weight, call.kernels, out_dtype=out.dtype, scale_bytes=total_bytes(others) - out.bytes)
+    return gemm_cost(x, weight, call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(others) - out.bytes)
 
 
 @cost_model(*aten("_grouped_mm _scaled_grouped_mm"), category="groupedgemm_fwd")

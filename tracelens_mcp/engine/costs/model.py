@@ -18,6 +18,8 @@ class OpCall:
     """The op around it, whose `kernels` are not filled in."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """Facts that are not in the arguments, such as the token statistics of a serving step."""
+    nested: "tuple[OpCall, ...]" = ()
+    """The ops inside it in time order, filled in only for models registered with `reads_nested`."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class CostModel:
     category: str | Categoriser | None
     per_step: bool
     wraps: bool
+    reads_nested: bool
 
 
 _by_name: dict[str, CostModel] = {}
@@ -45,6 +46,7 @@ def cost_model(
     category: str | Categoriser | None = None,
     per_step: bool = False,
     wraps: bool = False,
+    reads_nested: bool = False,
 ) -> Callable[[CostFunction], CostFunction]:
     """Register the decorated function as a cost model. It may raise `UnreadableError` or return None.
 
@@ -52,10 +54,11 @@ def cost_model(
     whole name matches `pattern`. `category` is that of the op's kernels, or a function of the call and a
     kernel's name; None leaves it to the kernel's name. `per_step` says that the cost reads a serving
     step's token statistics. `wraps` says that it covers the kernels of nested ops that have no model.
+    `reads_nested` asks for `OpCall.nested`, where sizes show that the op's own arguments leave out.
     """
 
     def register(function: CostFunction) -> CostFunction:
-        model = CostModel(function, category, per_step, wraps)
+        model = CostModel(function, category, per_step, wraps, reads_nested)
         _by_name.update(dict.fromkeys(names, model))
         if pattern:
             _by_pattern.insert(0, (re.compile(pattern), model))
@@ -110,7 +113,12 @@ def cost_of(call: OpCall) -> Cost | None:
 
 
 def generic_cost(call: OpCall) -> Cost | None:
-    """Bytes only: each tensor argument moved once. For ops that have shapes and no model."""
+    """Bytes only: each tensor argument moved once. For ops that have shapes and no model.
+
+    An op whose own model declined gets none: that model knows the arguments do not tell the work.
+    """
+    if model_for(call):
+        return None
     tensors = [tensor for tensor in operands_of(call.args).tensors if tensor.bytes]
     if not tensors:
         return None

@@ -1,0 +1,140 @@
+"""Convolutions in any number of dimensions: plain, grouped and transposed, forward and backward."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from tracelens_mcp.engine.costs.build import aten
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.dtypes import bytes_of
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, UnreadableError
+from tracelens_mcp.engine.costs.registry import cost_model
+
+# The arguments after the input and the weight, in each op's order.
+_ARGUMENT_ORDERS = {
+    "convolution _convolution": "bias stride padding dilation transposed output_padding groups",
+    "conv1d conv2d conv3d cudnn_convolution_relu miopen_convolution_relu": "bias stride padding dilation groups",
+    "conv_transpose1d conv_transpose2d conv_transpose3d": "bias stride padding output_padding groups dilation",
+    "cudnn_convolution": "padding stride dilation groups",
+    "cudnn_convolution_transpose": "padding output_padding stride dilation groups",
+    "cudnn_convolution_add_relu miopen_convolution_add_relu": "z alpha bias stride padding dilation groups",
+    "miopen_convolution miopen_depthwise_convolution": "bias padding stride dilation groups",
+    "miopen_convolution_transpose": "bias padding output_padding stride dilation groups",
+    "_conv_depthwise2d conv_depthwise3d slow_conv_dilated2d slow_conv_dilated3d": "size bias stride padding dilation",
+    "_slow_conv2d_forward": "size bias stride padding",
+}
+_SLOTS = {
+    name: {argument: slot for slot, argument in enumerate(order.split(), start=2)}
+    for names, order in _ARGUMENT_ORDERS.items()
+    for name in aten(names)
+}
+
+
+class Window(NamedTuple):
+    """How a filter moves along one dimension."""
+
+    size: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    def positions(self, length: int, *, ceil: bool = False) -> int:
+        room = length + 2 * self.padding - self.dilation * (self.size - 1) - 1
+        if room < 0:
+            raise UnreadableError
+        count = (room + (self.stride - 1 if ceil else 0)) // self.stride + 1
+        return count - 1 if ceil and (count - 1) * self.stride >= length + self.padding else count
+
+    def transposed_length(self, length: int) -> int:
+        return (length - 1) * self.stride - 2 * self.padding + self.dilation * (self.size - 1) + 1
+
+
+def per_dimension(values: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
+    """One value stands for all dimensions."""
+    if not values or len(values) not in (1, rank):
+        raise UnreadableError
+    return values * (rank // len(values))
+
+
+def convolution_cost(
+    x: Operand,
+    weight: Operand,
+    out_dims: tuple[int, ...],
+    kernels: tuple[str, ...] = (),
+    *,
+    transposed: bool = False,
+    bias: Operand = NOTHING,
+) -> Cost:
+    """Direct convolution's count, whatever algorithm ran. Tensors are (N, C, ...)."""
+    parameters = _parameters(x, weight, out_dims, transposed)
+    read, written = x.bytes + weight.bytes + bias.bytes, bytes_of(prod(out_dims), x.type)
+    parameters |= {"bias": bias.is_tensor, "backward": False, "input_bytes": read, "output_bytes": written}
+    flops = _flops(x, weight, out_dims, transposed)
+    return Cost(flops, read + written, matrix_math(x.type, kernels), "convolution", parameters)
+
+
+def _flops(x: Operand, weight: Operand, out_dims: tuple[int, ...], transposed: bool) -> int:
+    return 2 * (x.numel if transposed else prod(out_dims)) * prod(weight.dims[1:])
+
+
+def _parameters(x: Operand, weight: Operand, out_dims: tuple[int, ...], transposed: bool) -> dict[str, Any]:
+    groups, remainder = divmod(out_dims[1] if transposed else x.dims[1], weight.dims[1])
+    if remainder or len(x.dims) != len(weight.dims):
+        raise UnreadableError
+    return {
+        **{"N": x.dims[0], "C_in": x.dims[1], "C_out": out_dims[1], "groups": groups},
+        **{"input_size": x.dims[2:], "filter_size": weight.dims[2:], "output_size": out_dims[2:]},
+        **{"transposed": transposed, "layout": _layout(x), "dtype": x.dtype, "weight_bytes": weight.bytes},
+    }
+
+
+def _layout(x: Operand) -> str | None:
+    if x.strides is None:
+        return None
+    if x.is_contiguous:
+        return "channels_first"
+    order = (0, *range(2, len(x.dims)), 1)
+    moved = Operand(tuple(x.dims[axis] for axis in order), x.dtype, tuple(x.strides[axis] for axis in order))
+    return "channels_last" if moved.is_contiguous else None
+
+
+@cost_model(*_SLOTS, category="conv_fwd", wraps=True)
+def convolution(call: OpCall, operands: Operands) -> Cost:
+    slots = _SLOTS[call.name]
+    x, weight = operands.tensor(0), operands.tensor(1)
+    if len(x.dims) == len(weight.dims) - 1:
+        x = Operand((1, *x.dims), x.dtype)
+    rank = len(weight.dims) - 2
+
+    def setting(name: str, default: int) -> tuple[int, ...]:
+        return per_dimension(operands.integers(slots[name]) if name in slots else (default,), rank)
+
+    windows = list(map(Window, weight.dims[2:], setting("stride", 1), setting("padding", 0), setting("dilation", 1)))
+    transposed = bool(operands.flag(slots["transposed"])) if "transposed" in slots else "transpose" in call.name
+    if transposed:
+        extras = setting("output_padding", 0)
+        sizes = [w.transposed_length(n) + extra for w, n, extra in zip(windows, x.dims[2:], extras, strict=True)]
+        channels = weight.dims[1] * (operands.integer(slots["groups"]) or 1)
+    else:
+        sizes = [window.positions(length) for window, length in zip(windows, x.dims[2:], strict=True)]
+        channels = weight.dims[0]
+    bias = operands.at(slots["bias"]) if "bias" in slots else NOTHING
+    return convolution_cost(x, weight, (x.dims[0], channels, *sizes), call.kernels, transposed=transposed, bias=bias)
+
+
+@cost_model("aten::convolution_backward", category="conv_bwd", wraps=True)
+def convolution_backward(call: OpCall, operands: Operands) -> Cost:
+    """The input's gradient and the weight's each cost a forward pass; the output mask says which are wanted."""
+    dy, x, weight = (operands.tensor(slot) for slot in range(3))
+    transposed = operands.flag(7)
+    if transposed is None:
+        transposed = dy.dims[1] != weight.dims[0] or prod(dy.dims[2:]) > 2 * prod(x.dims[2:])
+    mask = operands.integers(10)
+    for_input, for_weight = mask[:2] if mask else (True, True)
+    read = dy.bytes + for_input * weight.bytes + for_weight * x.bytes
+    written = for_input * x.bytes + for_weight * weight.bytes
+    parameters = _parameters(x, weight, dy.dims, transposed)
+    parameters |= {"backward": True, "input_bytes": read, "output_bytes": written}
+    flops = (for_input + for_weight) * _flops(x, weight, dy.dims, transposed)
+    assumptions = () if mask else ("The output mask is not recorded: both gradients are taken as computed.",)
+    return Cost(flops, read + written, matrix_math(x.type, call.kernels), "convolution", parameters, assumptions)

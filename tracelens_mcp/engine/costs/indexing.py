@@ -1,0 +1,129 @@
+"""Copies, concatenation, gathers, scatters and embeddings. They pay for what they touch, never the whole table."""
+
+from math import prod
+
+from tracelens_mcp.engine.costs.build import aten, streaming_cost
+from tracelens_mcp.engine.costs.dtypes import FLOATS, bytes_of, dtype_in_kernels
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operand, Operands, UnreadableError, operands_of
+from tracelens_mcp.engine.costs.registry import cost_model
+
+
+def _gather_cost(model: str, source: Operand, picked: int, index_bytes: int) -> Cost:
+    """A row picked twice comes from the cache, so no more than the whole source is read."""
+    read = bytes_of(min(picked, source.stored), source.type) + index_bytes
+    return streaming_cost(model, source.type, 0, read, bytes_of(picked, source.type), elements=picked)
+
+
+def _scatter_cost(target: Operand, placed: int, source_bytes: int, *, accumulates: bool) -> Cost:
+    touched = bytes_of(min(placed, target.stored), target.type)
+    read = source_bytes + (touched if accumulates else 0)
+    return streaming_cost("scatter", target.type, placed if accumulates else 0, read, touched, elements=placed)
+
+
+@cost_model("aten::copy_", category="elementwise")
+def copy(call: OpCall, operands: Operands) -> Cost:
+    target, source = operands.tensor(0), operands.tensor(1)
+    strided = not (target.is_contiguous and source.is_contiguous) and target.strides != source.strides
+    sizes = {"elements": target.numel, "source_dtype": source.dtype, "strided": strided}
+    return streaming_cost("copy", target.type, 0, source.bytes, target.bytes, **sizes)
+
+
+@cost_model(*aten("flip roll"), category="elementwise")
+def rearrange(call: OpCall, operands: Operands) -> Cost:
+    x = operands.tensor(0)
+    return streaming_cost("copy", x.type, 0, x.bytes, bytes_of(x.numel, x.type), elements=x.numel)
+
+
+@cost_model(*aten("cat _cat"), category="elementwise")
+def concatenate(call: OpCall, operands: Operands) -> Cost:
+    parts, dtype = operands.at(0).items, operands.at(2).dtype or dtype_in_kernels(call.kernels)
+    if not parts or dtype is None:
+        raise UnreadableError
+    elements = sum(part.numel for part in parts)
+    read, written = bytes_of(sum(part.stored for part in parts), dtype), bytes_of(elements, dtype)
+    # The kernel's name may give only the size of an element, which must not pass for its type.
+    known = dtype if operands.at(2).dtype or not any("OpaqueType" in name for name in call.kernels) else None
+    sizes = {"elements": elements, "tensors": len(parts), "dtype": known, "input_bytes": read, "output_bytes": written}
+    return Cost(0, read + written, "vector_fp32", "copy", sizes)
+
+
+def _selection_category(call: OpCall, kernel: str) -> str:
+    return "embedding" if call.parent and call.parent.name == "aten::embedding" else "indexing"
+
+
+@cost_model("aten::index_select", category=_selection_category, wraps=True)
+def index_select(call: OpCall, operands: Operands) -> Cost:
+    x, index = operands.tensor(0), operands.tensor(2)
+    picked = x.numel // x.dims[operands.integer(1) or 0] * index.numel
+    return _gather_cost("gather", x, picked, index.bytes)
+
+
+@cost_model("aten::gather", category="indexing")
+def gather(call: OpCall, operands: Operands) -> Cost:
+    index = operands.tensor(2)
+    return _gather_cost("gather", operands.tensor(0), index.numel, index.bytes)
+
+
+def _indexed_elements(call: OpCall, x: Operand) -> int | None:
+    """The indices are not recorded, but the op first restrides its tensor to the result's shape."""
+    for inner in reversed(call.nested):
+        if inner.name == "aten::as_strided":
+            arguments = operands_of(inner.args)
+            size, strides = arguments.integers(1), arguments.integers(2)
+            if arguments.at(0)[:2] == x[:2] and size is not None and strides and 0 in strides:
+                return prod(size)
+    return None
+
+
+@cost_model("aten::index", category="indexing", reads_nested=True)
+def index(call: OpCall, operands: Operands) -> Cost | None:
+    x = operands.tensor(0)
+    picked = _indexed_elements(call, x)
+    return None if picked is None else _gather_cost("gather", x, picked, 0)
+
+
+@cost_model(*aten("_index_put_impl_ index_put_"), category="indexing", reads_nested=True)
+def index_put(call: OpCall, operands: Operands) -> Cost | None:
+    x, values = operands.tensor(0), operands.tensor(2)
+    placed = _indexed_elements(call, x) or (values.numel if values.dims else None)
+    return None if placed is None else _scatter_cost(x, placed, values.bytes, accumulates=bool(operands.flag(3)))
+
+
+@cost_model(pattern=r"aten::scatter(_add|_reduce)?_?", category="indexing")
+def scatter(call: OpCall, operands: Operands) -> Cost:
+    index, source = operands.tensor(2), operands.at(3)
+    read = index.bytes + (bytes_of(min(index.numel, source.stored), source.dtype) if source.dtype else 0)
+    return _scatter_cost(operands.tensor(0), index.numel, read, accumulates=call.name.rstrip("_") != "aten::scatter")
+
+
+@cost_model(pattern=r"aten::index_(add|copy|reduce)_?", category="indexing")
+def index_update(call: OpCall, operands: Operands) -> Cost:
+    index, source = operands.tensor(2), operands.tensor(3)
+    accumulates = "copy" not in call.name
+    return _scatter_cost(operands.tensor(0), source.numel, index.bytes + source.bytes, accumulates=accumulates)
+
+
+@cost_model("aten::embedding", category="embedding", wraps=True)
+def embedding(call: OpCall, operands: Operands) -> Cost:
+    table, indices = operands.tensor(0), operands.tensor(1)
+    return _gather_cost("embedding", table, indices.numel * table.dims[1], indices.bytes)
+
+
+@cost_model(*aten("embedding_bag _embedding_bag _embedding_bag_forward_only"), category="embedding")
+def embedding_bag(call: OpCall, operands: Operands) -> Cost:
+    table, indices, offsets = (operands.tensor(slot) for slot in range(3))
+    picked, bags = indices.numel * table.dims[1], offsets.numel - bool(operands.flag(7))
+    read = bytes_of(min(picked, table.numel), table.type) + indices.bytes + offsets.bytes
+    return streaming_cost("embedding", table.type, picked, read, bytes_of(bags * table.dims[1], table.type))
+
+
+@cost_model(*aten("embedding_dense_backward _embedding_bag_dense_backward"), category="embedding")
+def embedding_backward(call: OpCall, operands: Operands) -> Cost:
+    """Zeroing the table's gradient is an op of its own; this one writes the rows that were used."""
+    dy, indices = operands.tensor(0), operands.tensor(1)
+    if dy.dtype not in FLOATS:
+        raise UnreadableError
+    rows = min(indices.numel, operands.integer(5 if "bag" in call.name else 2) or indices.numel)
+    written = bytes_of(rows * dy.dims[-1], dy.type)
+    return streaming_cost("embedding", dy.type, dy.numel, dy.bytes + indices.bytes, written, backward=True)

@@ -1,0 +1,160 @@
+"""Mixture-of-experts layers. A trace does not hold the routing, so it is taken as even."""
+
+import re
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from tracelens_mcp.engine.costs.build import streaming_cost
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of, dtype_of_code
+from tracelens_mcp.engine.costs.kernel_names import category_of_kernel
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operand, Operands, UnreadableError, operands_of
+from tracelens_mcp.engine.costs.registry import cost_model
+
+_EVEN_ROUTING = "Tokens are taken as routed evenly to the experts; uneven routing reads fewer weights."
+_FP4_KERNEL = re.compile(r"fp4|e2m1", re.I)
+_FP8_KERNEL = re.compile(r"fp8|e4m3", re.I)
+_MIN_EXPERT_WIDTH = 64
+_MAX_TOP_K = 32
+
+
+class MoeShape(NamedTuple):
+    tokens: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    gated: bool = True
+
+
+def moe_cost(
+    shape: MoeShape, dtype: str, weight_dtype: str, *assumptions: str, stage: int | None = None, math: str | None = None
+) -> Cost:
+    """The expert GEMMs. `stage` 1 is the up projection alone, and 2 the down projection."""
+    if not 0 < shape.top_k <= shape.experts:
+        raise UnreadableError
+    matrices = {None: 2 + shape.gated, 1: 1 + shape.gated, 2: 1}[stage]
+    active = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** shape.tokens)
+    per_expert = matrices * shape.hidden * shape.intermediate
+    weights = bytes_of(active * per_expert, weight_dtype)
+    outer = bytes_of(shape.tokens * shape.hidden, dtype)
+    inner = bytes_of(shape.tokens * shape.top_k * shape.intermediate, dtype)
+    read, written = weights + (inner if stage == 2 else outer), inner if stage == 1 else outer
+    parameters = {
+        **shape._asdict(),
+        **{"active_experts": round(active, 2), "dtype": dtype, "weight_dtype": weight_dtype},
+        **{"weight_bytes": weights, "input_bytes": read, "output_bytes": written},
+    }
+    flops = 2 * shape.tokens * shape.top_k * per_expert
+    return Cost(flops, read + written, math or matrix_math(dtype), "moe", parameters, (_EVEN_ROUTING, *assumptions))
+
+
+def _category(call: OpCall, kernel: str) -> str:
+    """Routing, sorting and quantising are auxiliary to the experts' own kernels."""
+    category = category_of_kernel(kernel)
+    if category in ("gemm", "groupedgemm_fwd") or "ck_moe_stage" in call.name:
+        return "moe_unfused"
+    if category == "other":
+        return "moe_fused"
+    return category if category.startswith("moe_") else "moe_aux"
+
+
+def _math(call: OpCall, x: Operand, weight_dtype: str) -> str:
+    """FP8 weights are multiplied with FP8 activations; FP4 ones with whatever the kernel's name says."""
+    experts = " ".join(kernel for kernel in call.kernels if _category(call, kernel) != "moe_aux")
+    if weight_dtype == "fp8" or (weight_dtype == "fp4" and _FP8_KERNEL.search(experts)):
+        return "matrix_fp8"
+    return matrix_math(x.type)
+
+
+@cost_model(
+    pattern=r"vllm::(rocm_aiter_(fused|asm)_moe\w*|(in|out)place_fused_experts|fused_marlin_moe)"
+    r"|sglang::(in|out)place_fused_experts|aiter::(fmoe|fused_moe|ck_moe_stage[12])\w*",
+    category=_category,
+    wraps=True,
+)
+def experts_with_weights(call: OpCall, operands: Operands) -> Cost:
+    """Found by shape, since slots vary: tokens (M, H), up weights (E, g·I, H), down weights (E, H, I)."""
+    tensors = operands.tensors
+    stage = int(call.name[-1]) if call.name[:-1].endswith("_stage") else None
+    if stage is None and call.name.startswith("aiter::fmoe"):
+        tensors = tensors[1:]  # the output comes first
+    x, up, down = tensors[0], *[tensor for tensor in tensors[1:] if len(tensor.dims) == 3][:2]
+    tokens, (experts, hidden, intermediate) = x.dims[0], down.dims
+    weight_dtype = up.type
+    if 2 * up.dims[2] == hidden and SIZES[up.type] == 1:
+        weight_dtype, intermediate = "fp4", 2 * intermediate
+    elif up.dims[2] != hidden:
+        raise UnreadableError
+    if up.dims[1] not in (intermediate, 2 * intermediate):
+        raise UnreadableError
+    top_k = x.dims[1] if stage == 2 and len(x.dims) == 3 else _top_k(operands, tokens)
+    shape = MoeShape(tokens, hidden, intermediate, experts, top_k, gated=up.dims[1] == 2 * intermediate)
+    return moe_cost(shape, x.type, weight_dtype, stage=stage, math=_math(call, x, weight_dtype))
+
+
+def _top_k(operands: Operands, tokens: int) -> int:
+    """The first whole-number argument of AITER's ops; elsewhere the width of the routing weights (M, k)."""
+    routing = [each.dims[1] for each in operands.tensors if len(each.dims) == 2 and each.dims[0] == tokens]
+    numbers = [number for slot in range(len(operands)) if (number := operands.integer(slot))]
+    return [size for size in (*(width for width in routing if width > 1), *numbers, *routing) if size <= _MAX_TOP_K][0]
+
+
+@cost_model("vllm::moe_forward", "vllm::moe_forward_shared", category=_category, reads_nested=True)
+def expert_layer(call: OpCall, operands: Operands) -> Cost | None:
+    """Shows only tokens and router logits. Top-k and the experts' width show in the buffers that it makes."""
+    x, logits = operands.tensor(0), operands.tensor(1)
+    (tokens, hidden), experts = x.dims, logits.dims[1]
+    top_k = _nested_top_k(call, tokens, experts)
+    if top_k is None or all(_category(call, kernel) == "moe_aux" for kernel in call.kernels):
+        return None  # the experts ran in a nested op, which has the cost
+    widths = {
+        dims[-1]
+        for dims, dtype in _buffers(call)
+        if prod(dims[:-1]) >= tokens * top_k and dims[-1] >= _MIN_EXPERT_WIDTH and not dtype.startswith("int")
+    }
+    intermediate = min(widths - {hidden, 2 * hidden}, default=hidden)
+    source = "taken to equal the hidden size" if intermediate == hidden else "read from the layer's work buffers"
+    names = " ".join(call.kernels)
+    weight_dtype = "fp4" if _FP4_KERNEL.search(names) else "fp8" if _FP8_KERNEL.search(names) else x.type
+    assumption = f"Weights are not recorded: gated experts of width {intermediate} ({source}), in {weight_dtype}."
+    shape = MoeShape(tokens, hidden, intermediate, experts, top_k)
+    return moe_cost(shape, x.type, weight_dtype, assumption, math=_math(call, x, weight_dtype))
+
+
+def _nested_top_k(call: OpCall, tokens: int, experts: int) -> int | None:
+    for inner in call.nested:
+        if inner.name in ("TopK", "aten::topk") and (top_k := operands_of(inner.args).integer(1)):
+            return top_k
+    for dims, dtype in _buffers(call):
+        if dims[:-1] == (tokens,) and dtype.startswith("int") and dims[1] <= min(experts, _MAX_TOP_K):
+            return dims[1]
+    return None
+
+
+def _buffers(call: OpCall) -> Iterator[tuple[tuple[int, ...], str]]:
+    """Shapes and types of what the op allocates, or carves out of a 16-bit workspace."""
+    for inner in call.nested:
+        arguments = operands_of(inner.args)
+        if inner.name == "aten::empty":
+            dims, dtype = arguments.integers(0), dtype_of_code(arguments.integer(1))
+        elif inner.name == "aten::view" and arguments.at(0).dtype in ("bf16", "fp16"):
+            dims, dtype = arguments.integers(1), arguments.at(0).dtype
+        else:
+            continue
+        if dims and dtype and len(dims) > 1:
+            yield dims, dtype
+
+
+@cost_model(
+    *("TopK", "SortTokens"),
+    pattern=r"(_moe_C|aiter|sgl_kernel)::(topk_softmax|\w*grouped_topk|moe_(sum|sorting\w*|align_block_size))",
+    category="moe_aux",
+)
+def routing(call: OpCall, operands: Operands) -> Cost | None:
+    tensors = operands.tensors
+    if not tensors or any(len(tensor.dims) == 3 and tensor.dims[1] > _MAX_TOP_K for tensor in tensors):
+        return None  # weights are passed along, not read
+    return streaming_cost("moe_routing", tensors[0].type, 0, sum(tensor.bytes for tensor in tensors), 0)

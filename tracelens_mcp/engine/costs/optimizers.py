@@ -1,0 +1,49 @@
+"""Fused optimizer steps and `_foreach_` ops, over lists of tensors whose type only the kernel's name gives."""
+
+from tracelens_mcp.engine.costs.build import base_name, streaming_cost
+from tracelens_mcp.engine.costs.dtypes import bytes_of, dtype_in_kernels
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operands, UnreadableError
+from tracelens_mcp.engine.costs.registry import cost_model
+
+# FLOPs for each parameter, and the slots of the lists that hold its state.
+_OPTIMIZERS = {
+    "aten::_fused_adam_": (12, (2, 3, 4)),
+    "aten::_fused_adamw_": (12, (2, 3, 4)),
+    "aten::_fused_sgd_": (4, (2,)),
+    "aten::_fused_adagrad_": (6, (2,)),
+}
+_ONLY_READ = ("_foreach_norm", "_foreach_max")
+_OVERWRITE = ("_foreach_zero", "_foreach_copy")
+
+
+def _elements(operands: Operands, slot: int) -> int:
+    return sum(item.numel for item in operands.at(slot).items)
+
+
+def _first_list(call: OpCall, operands: Operands) -> tuple[int, str]:
+    """The profiler records no shapes for a long list."""
+    elements, dtype = _elements(operands, 0), dtype_in_kernels(call.kernels)
+    if not elements or dtype is None:
+        raise UnreadableError
+    return elements, dtype
+
+
+@cost_model(*_OPTIMIZERS, category="optimizer")
+def optimizer_step(call: OpCall, operands: Operands) -> Cost:
+    """Reads parameters, gradients and state; writes parameters and state."""
+    per_element, state_slots = _OPTIMIZERS[call.name]
+    elements, dtype = _first_list(call, operands)
+    state = sum(_elements(operands, slot) for slot in state_slots)
+    read, written = bytes_of(2 * elements + state, dtype), bytes_of(elements + state, dtype)
+    return streaming_cost("optimizer", dtype, per_element * elements, read, written, elements=elements)
+
+
+@cost_model(pattern=r"aten::(_foreach_\w+|_amp_foreach_non_finite_check_and_unscale_)", category="multi_tensor_apply")
+def foreach(call: OpCall, operands: Operands) -> Cost:
+    name = base_name(call.name)
+    elements, dtype = _first_list(call, operands)
+    read = sum(_elements(operands, slot) for slot in range(name in _OVERWRITE, len(operands)))
+    written = 0 if name in _ONLY_READ else elements
+    flops = 0 if name in _OVERWRITE else elements
+    return streaming_cost("foreach", dtype, flops, bytes_of(read, dtype), bytes_of(written, dtype), elements=elements)

@@ -1,0 +1,79 @@
+"""The norm, RoPE, activation, cache and quantisation ops of vLLM, SGLang and AITER."""
+
+from tracelens_mcp.engine.costs.build import base_name, streaming_cost, total_bytes
+from tracelens_mcp.engine.costs.dtypes import bytes_of
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.norms import RMS_FLOPS
+from tracelens_mcp.engine.costs.operands import Operand, Operands
+from tracelens_mcp.engine.costs.registry import cost_model
+
+_LIBRARY = r"(_C|_rocm_C|_C_cache_ops|vllm|aiter|sgl_kernel|sglang)::"
+_ROPE_FLOPS = 3
+_GATE_FLOPS = 5
+
+
+def _largest(operands: Operands) -> Operand:
+    return max(operands.tensors, key=lambda tensor: (tensor.numel, tensor.bytes))
+
+
+@cost_model(pattern=rf"{_LIBRARY}(?!\w*(reduce|rope))\w*rms_?norm\w*", category="rmsnorm", wraps=True)
+def rms_norm(call: OpCall, operands: Operands) -> Cost:
+    """Results may be arguments, overwrite arguments or be returned, so streams are counted and not slots.
+
+    A plain norm reads one tensor of the input's size and writes one. With a residual it is two and two.
+    """
+    name, x = base_name(call.name), _largest(operands)
+    full = [tensor for tensor in operands.tensors if tensor.numel == x.numel and len(tensor.dims) >= len(x.dims)]
+    wide = [tensor for tensor in full if tensor.dtype == x.dtype]
+    residual = "add" in name or ("quant" in name and len(wide) > 1)
+    result_dtype = next(
+        (tensor.type for tensor in full if tensor.dtype != x.dtype), "fp8" if "quant" in name else x.type
+    )
+    stream = bytes_of(x.numel, x.type)
+    read = stream * (1 + residual) + total_bytes(operands) - total_bytes(full)
+    written = bytes_of(x.numel, result_dtype) + stream * residual
+    flops = (RMS_FLOPS + residual) * x.numel
+    return streaming_cost("norm", x.type, flops, read, written, elements=x.numel, residual=residual)
+
+
+@cost_model(pattern=rf"{_LIBRARY}(batched_)?rotary_embedding", category="rope_fwd")
+def rotary_embedding(call: OpCall, operands: Operands) -> Cost:
+    """Rotates queries and keys in place, reading one row of the table for each token."""
+    positions, q, k, table = operands.tensor(0), operands.tensor(1), operands.at(2), operands.tensor(4)
+    rotated_share = table.dims[-1] / (operands.integer(3) or table.dims[-1])
+    elements = round((q.numel + (k.numel if k.is_tensor else 0)) * rotated_share)
+    moved = bytes_of(elements, q.type)
+    read = moved + positions.bytes + bytes_of(positions.numel * table.dims[-1], table.type)
+    return streaming_cost("rope", q.type, _ROPE_FLOPS * elements, read, moved, elements=elements)
+
+
+@cost_model(pattern=rf"{_LIBRARY}(\w+_and_mul(_quant)?|mul_and_silu|swigluoai_and_mul)", category="elementwise")
+def gated_activation(call: OpCall, operands: Operands) -> Cost:
+    out, x = operands.tensor(0), operands.tensor(1)
+    return streaming_cost("gated_activation", x.type, _GATE_FLOPS * out.numel, x.bytes, out.bytes, elements=out.numel)
+
+
+@cost_model(pattern=rf"{_LIBRARY}gelu_(new|fast|quick)", category="elementwise")
+def activation(call: OpCall, operands: Operands) -> Cost:
+    out, x = operands.tensor(0), operands.tensor(1)
+    return streaming_cost("elementwise", x.type, out.numel, x.bytes, out.bytes, elements=out.numel)
+
+
+@cost_model(pattern=rf"{_LIBRARY}(reshape_and_cache\w*|store_cache|concat_and_cache_mla)", category="kv_cache")
+def cache_write(call: OpCall, operands: Operands) -> Cost:
+    """Writes the new keys and values, not the cache that holds them."""
+    k, v, cache = (operands.tensor(slot) for slot in range(3))
+    slots = next((tensor.bytes for tensor in operands.tensors[3:] if tensor.dtype in ("int32", "int64")), 0)
+    elements = k.numel + v.numel
+    written = bytes_of(elements, cache.type)
+    return streaming_cost("cache_write", k.type, 0, k.bytes + v.bytes + slots, written, elements=elements)
+
+
+@cost_model(
+    pattern=rf"{_LIBRARY}(static|dynamic|scaled|(sgl_)?per_(token|tensor|group))(?!\w*(norm|_mm))\w*_quant\w*",
+    category="groupquant",
+)
+def quantise(call: OpCall, operands: Operands) -> Cost:
+    """The input, the result and the scales are all arguments."""
+    x = _largest(operands)
+    return streaming_cost("quantise", x.type, x.numel, x.bytes, total_bytes(operands) - x.bytes, elements=x.numel)
