@@ -96,10 +96,14 @@ def experts_with_weights(call: OpCall, operands: Operands) -> Cost:
 
 
 def _top_k(operands: Operands, tokens: int) -> int:
-    """The first whole-number argument of AITER's ops; elsewhere the width of the routing weights (M, k)."""
+    """The width of the routing weights (M, k), else the first small whole number, as AITER's ops pass it."""
     routing = [each.dims[1] for each in operands.tensors if len(each.dims) == 2 and each.dims[0] == tokens]
     numbers = [number for slot in range(len(operands)) if (number := operands.integer(slot))]
-    return [size for size in (*(width for width in routing if width > 1), *numbers, *routing) if size <= _MAX_TOP_K][0]
+    # A width of 1 comes last: per-token scales have that shape too.
+    for size in (*(width for width in routing if width > 1), *numbers, *routing):
+        if size <= _MAX_TOP_K:
+            return size
+    raise UnreadableError
 
 
 @cost_model("vllm::moe_forward", "vllm::moe_forward_shared", category=_category, reads_nested=True)
