@@ -1,0 +1,85 @@
+"""A stand-alone PyTorch script that rebuilds one op's inputs and times it.
+
+Whatever comes from the trace enters the script as a literal: never as code, a comment or a module's name.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from itertools import zip_longest
+from string import Template
+from typing import Any
+
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.operands import Operand, operands_of
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.text import shorten
+
+_TORCH_DTYPES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "fp4": "float4_e2m1fn_x2",
+    "fp4x2": "float4_e2m1fn_x2",
+    "int4": "uint8",
+}
+_FP8_VARIANT = re.compile(r"float8_e\dm\d(fnuz|fnu|fn)?")
+_DTYPE_IN_KERNEL_NAME = {"BFloat16": "bfloat16", "Half": "float16", "OpaqueType<2": "bfloat16", "<float": "float32"}
+
+
+def replay_script(name: str, args: Mapping[str, Any], measured_us: float | None, kernels: Sequence[str] = ()) -> str:
+    """`kernels` are the names of those that the op launched. They tell TF32, and the type of a tensor list."""
+    operands = operands_of(args)
+    if not operands:
+        raise TraceLensError(
+            "not_available",
+            f"{shorten(name, 80)!r} has no recorded inputs. Pass the id of an op, "
+            "in a trace made with torch.profiler.profile(record_shapes=True).",
+        )
+    if name.startswith(("autograd::", "torch::autograd::")) or re.fullmatch(r"\w+Backward\d*", name):
+        raise TraceLensError(
+            "not_available",
+            f"{shorten(name, 80)!r} is a node of the autograd graph, which cannot be called alone. "
+            "Replay one of the aten ops inside it; inspect lists them.",
+        )
+    spellings = types if isinstance(types := args.get("Input type"), list) else []
+    list_dtype = _list_dtype(operands, spellings, kernels)
+    inputs = [_input(operand, str(spelling), list_dtype) for operand, spelling in zip_longest(operands, spellings)]
+    template = resources.files(__package__).joinpath("replay_script.py.template").read_text(encoding="utf-8")
+    return Template(template).substitute(
+        op=ascii(name),
+        inputs="".join(f"    {slot!a},\n" for slot in inputs),
+        measured_us=None if measured_us is None else round(float(measured_us), 3),
+        tf32=matrix_math("fp32", kernels) == "matrix_tf32" if kernels else None,
+    )
+
+
+def _input(operand: Operand, spelling: str, list_dtype: str | None) -> object:
+    if operand.dtype:
+        return _tensor(operand, _torch_dtype(operand.dtype, spelling))
+    if operand.items:
+        return [_tensor(item, list_dtype) for item in operand.items]
+    return list(operand.value) if isinstance(operand.value, tuple) else operand.value
+
+
+def _tensor(operand: Operand, dtype: str | None) -> dict[str, object]:
+    strides = operand.strides if operand.strides and min(operand.strides) >= 0 else None
+    return {"shape": list(operand.dims), "strides": strides and list(strides), "dtype": dtype}
+
+
+def _torch_dtype(dtype: str, spelling: str) -> str:
+    """Cost models need only an element's size; a kernel needs its exact type."""
+    if dtype == "fp8":
+        variant = _FP8_VARIANT.search(spelling.lower())
+        return variant[0] if variant else "float8_e4m3fn"
+    if "unsigned" in spelling and dtype.startswith("int"):
+        return f"u{dtype}"
+    return _TORCH_DTYPES.get(dtype, dtype)
+
+
+def _list_dtype(operands: Sequence[Operand], spellings: Sequence[object], kernels: Sequence[str]) -> str | None:
+    for operand, spelling in zip(operands, spellings, strict=False):
+        if operand.dtype and operand.dims:
+            return _torch_dtype(operand.dtype, str(spelling))
+    return next((dtype for mark, dtype in _DTYPE_IN_KERNEL_NAME.items() if kernels and mark in kernels[0]), None)
