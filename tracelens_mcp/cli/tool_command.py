@@ -48,7 +48,7 @@ def tool_command(
     """
     tool = find_tool(tool_name) or tools.all_tools()[tool_name]
     schema = tool.arguments.input_schema()
-    positional = [argument for argument in tool.positional if argument in schema["properties"]]
+    positional = tool.positional_arguments
 
     def run(as_json: bool, scheduler: str | None = None, **typed: Any) -> None:
         settings = click.get_current_context().ensure_object(Settings)

@@ -1,7 +1,7 @@
 """The files in prompts/: served as MCP prompts, and installed as skills.
 
 A file opens with `key: value` lines between two `---` lines. `argument NAME` describes an argument. A line
-`{{include other/file.md}}` stands for that file's text.
+`{{include parts/NAME.md}}` stands for that file's text.
 """
 
 import functools
@@ -52,5 +52,9 @@ def _read(path: Path) -> Workflow:
         title=fields["title"],
         description=fields["description"],
         arguments={key.removeprefix(_ARGUMENT): text for key, text in fields.items() if key.startswith(_ARGUMENT)},
-        body=_INCLUDE.sub(lambda found: (path.parent / found[1]).read_text(encoding="utf-8").strip(), body).strip(),
+        body=_INCLUDE.sub(lambda found: shared_part(found[1]), body).strip(),
     )
+
+
+def shared_part(name: str) -> str:
+    return (bundled_folder("prompts") / name).read_text(encoding="utf-8").strip()

@@ -36,6 +36,11 @@ class Tool(Generic[ArgumentsT, ResultT]):
         """Its name on the command line."""
         return self.name.replace("_", "-")
 
+    @property
+    def positional_arguments(self) -> list[str]:
+        """`positional`, less the default `trace` where the tool takes none."""
+        return [name for name in self.positional if name in self.arguments.model_fields]
+
     def output_schema(self) -> dict[str, Any]:
         return self.result.model_json_schema(mode="serialization", schema_generator=UntitledSchema)
 
