@@ -3,9 +3,14 @@
 import re
 from functools import lru_cache
 
+# Categories whose kernels can be limited by arithmetic, so that bytes alone do not judge them.
+MATRIX_CATEGORIES = ("gemm", "groupedgemm", "sdpa", "conv", "inferenceattention", "moe_fused", "moe_unfused")
+
 _NAME_PREFIX = 1000  # what a kernel does is said early; the rest is template arguments
 
-_BACKWARD = re.compile(r"backward|bwd|bprop|[dw]grad|grad_?(input|weight)|_bw_|wrw|gammabeta|cutlassb")
+_BACKWARD = re.compile(
+    r"backward|bwd|bprop|[dw]grad|grad_?(input|weight)|_bw_|wrw|gammabeta|cutlassb|_do_o|_dq_|gradients"
+)
 _DIRECTED = ("sdpa", "conv", "norm", "rope", "crossentropy", "ssm", "groupedgemm", "moe_comm")
 
 # The first match wins, on the lower-cased name.
@@ -28,26 +33,28 @@ _CATEGORY_RULES = (
         "sdpa",
         r"flash_?(fwd|bwd|attn|attention)|fmha|attn_(fwd|bwd)|sdpa|fused_attn|attention_?kernel|^bwd_(kernel|pre)",
     ),
-    ("ssm", r"selective_(scan|state)|causal_conv1d|_chunk_(scan|state|cumsum)|gated_delta"),
+    ("sdpa", r"compute_dot_do_o|convert_dq_to"),
+    ("ssm", r"selective_(scan|state)|causal_conv1d|ssm_|_chunk_(scan|state|cumsum)|gated_delta"),
     ("optimizer", r"fused_?(adam|sgd|adagrad|lamb)|adamfunctor|adam_?(w_?)?(kernel|mathfunctor)|lambstage"),
-    ("multi_tensor_apply", r"multi_tensor_apply"),
+    ("multi_tensor_apply", r"multi_tensor_apply|lpnorm_cleanup"),
     ("embedding", r"embedding_?(bag|backward|codegen|forward)|split_embedding|compute_grad_weight|sum_and_scatter"),
-    ("embedding", r"pooled_embs|bounds_check_indices|linearize_index|krn_partial"),
+    ("embedding", r"pooled_embs|bounds_check_indices|linearize_index|krn_partial|partial_segments"),
     ("rope", r"rotary|(^|[^a-z])m?rope"),
     ("rmsnorm", r"rms_?norm"),
-    ("norm", r"(batch|layer|group|instance)_?norm|(^|[^a-z])(bn|ln)_(fw|bw)|rowwisemoments|gammabeta"),
+    ("norm", r"(batch|layer|group|instance|l2)_?norm|(^|[^a-z])(bn|ln)_(fw|bw)|rowwisemoments|gammabeta"),
     ("norm", r"compute(fusedparams|internalgradients|backwardfusedparams|gradinput|partgrad)"),
     ("crossentropy", r"nll_loss|cross_?entropy"),
     ("softmax", r"soft_?max"),
     ("pooling", r"(max|avg|average)_?pool|pooling|upsample"),
     ("conv", r"fprop|dgrad|wgrad|(^|[^a-z])igemm_|conv(?!ert)(olve|olution|[123]d|_|fwd|bwd)|winograd|scudnn"),
-    ("conv", r"im2d?2?col|col2im|miopen\w*conv|nchwtonhwc|nhwctonchw|cudnn"),
+    ("conv", r"im2d?2?col|col2im|miopen\w*conv|nchwtonhwc|nhwctonchw|cudnn(?!::fusion)"),
     ("groupedgemm", r"grouped_?(gemm|mm)|groupproblemshape"),
     ("gemm", r"gemm(?!a)|gemv|nvjet|matmul|mul_mat|wvsplitk|splitkreduce|xmma|^bmm_|(^|[^a-z])dot_kernel|^postgsu"),
+    ("gemm", r"mat_mul|cublaslt"),
     ("groupquant", r"quant(?!ile)"),
     ("sampling", r"sampling|top_?p_|multinomial|gumbel"),
     ("sort", r"sort|topk"),
-    ("elementwise", r"catarray|distribution_|fillbuffer|copybuffer"),
+    ("elementwise", r"catarray|concat|chunk_cat|vec(tor)?_?add|distribution_|fillbuffer|copybuffer"),
     ("indexing", r"index_?(select|put|add|copy|func|elementwise|kernel)|indexing_|gather|scatter|(get|set)_rows"),
     ("reduce", r"reduce|reduction|scan(?!f)|cumsum|argmax"),
     ("elementwise", r"elementwise|pointwise|act_and_mul|silu|gelu|relu|swiglu|dropout|transpose|subtensorop|optensor"),
@@ -63,7 +70,7 @@ _LIBRARY_RULES = (
     ("RCCL", r"rccl"),
     ("NCCL", r"nccl"),
     ("AITER", r"aiter"),
-    ("CK", r"ck_tile|(^|[ <])ck::|^_zn2ck|^ck_"),
+    ("CK", r"^(void )?(\w+<)?ck(_tile)?::|^_zn(2ck|7ck_tile)|^ck_"),
     ("MIOpen", r"miopen|^igemm_|^naive_conv|^batched_transpose|^subtensorop|^(im2d2col|col2im)"),
     ("AOTriton", r"^attn_fwd|^bwd_(kernel_(dk_dv|dq|fuse)|preprocess)"),
     ("cuDNN", r"cudnn|xmma_(fprop|dgrad|wgrad)|implicit_convolve"),
@@ -79,8 +86,8 @@ _LIBRARY_RULES = (
     ("DeepGEMM", r"deep_gemm"),
     ("CUTLASS", r"^(void )?(cutlass|fmha_cutlass)|^_zn7cutlass"),
     ("Triton", r"triton|^_matmul_ogs|^_finalize_matmul|^kernel_unified_attention|^reduce_segments|^fused_moe_kernel"),
-    ("CUB", r"cub::"),
     ("rocPRIM", r"rocprim"),
+    ("CUB", r"cub::"),
     ("XLA", r"^(loop|input|wrapped|gemm)_\w*fusion|^wrapped_|^fusion(_\d+)?$|xla::"),
 )
 _CATEGORIES = [(category, re.compile(rule)) for category, rule in _CATEGORY_RULES]

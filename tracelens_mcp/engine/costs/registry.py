@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES, category_of_kernel
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import Operands, UnreadableError, operands_of
 from tracelens_mcp.engine.errors import TraceLensError
@@ -116,8 +117,9 @@ def generic_cost(call: OpCall) -> Cost | None:
     """Bytes only: each tensor argument moved once. For ops that have shapes and no model.
 
     An op whose own model declined gets none: that model knows the arguments do not tell the work.
+    Nor does one that runs matrix kernels, which bytes alone would misjudge.
     """
-    if model_for(call):
+    if model_for(call) or any(category_of_kernel(kernel).startswith(MATRIX_CATEGORIES) for kernel in call.kernels):
         return None
     tensors = [tensor for tensor in operands_of(call.args).tensors if tensor.bytes]
     if not tensors:

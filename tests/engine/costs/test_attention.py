@@ -1,0 +1,47 @@
+import pytest
+
+from tests.engine.costs.calls import INT, cost, t, work
+from tracelens_mcp.engine.costs.attention import visible_pairs
+
+FLASH = "aten::_scaled_dot_product_flash_attention"
+
+
+def test_causal_attention_does_half_the_work():
+    q = t(2, 4, 128, 64)
+    full = 4 * 2 * 4 * 128 * 128 * 64
+    assert work(FLASH, q, q, q, 0.0, False) == (full, 4 * 65536 * 2)
+    assert work(FLASH, q, q, q, 0.0, True) == (full // 2, 4 * 65536 * 2)
+
+
+def test_grouped_query_attention_reads_fewer_keys_for_the_same_flops():
+    q, kv = t(1, 128, 8, 64), t(1, 128, 2, 64)
+    found = work("flash_attn::_flash_attn_forward", q, kv, kv, 0.0, 0.125, False)
+    assert found == (4 * 8 * 128 * 128 * 64, 2 * 128 * 64 * (8 + 2 + 2 + 8))
+
+
+def test_backward_does_two_and_a_half_forwards_and_does_not_take_the_scale_for_the_mask():
+    x = t(1, 128, 4, 64)
+    found = work("flash_attn::_flash_attn_backward", x, x, x, x, x, None, x, x, x, 0.0, 0.125, False)
+    assert found == (10 * 4 * 128 * 128 * 64, 8 * 32768 * 2)
+
+
+@pytest.mark.parametrize("top_left", [True, False])
+@pytest.mark.parametrize(
+    ("sq", "sk", "window"), [(300, 300, None), (100, 300, None), (300, 100, None), (300, 300, 50), (100, 300, 50)]
+)
+def test_the_visible_area_is_the_masks_to_within_its_diagonal(sq, sk, window, top_left):
+    shift = 0 if top_left else sk - sq
+    counted = sum(0 <= i + shift - j < (window or 10**6) for i in range(sq) for j in range(sk))
+    assert visible_pairs(sq, sk, causal=True, top_left=top_left, window=window) == pytest.approx(counted, abs=sq / 2)
+
+
+def test_packed_sequences_give_a_range():
+    x, offsets = t(400, 2, 64), t(5, dtype=INT)
+    found = cost("flash_attn::_flash_attn_varlen_forward", x, x, x, offsets, offsets, 250, 250, 0.0, 0.125, False)
+    assert found.flops == 4 * 2 * (4 * 100 * 100) * 64
+    assert found.parameters["max_flops"] == 2.5 * found.flops
+
+
+def test_an_unrecorded_mask_is_stated():
+    x = t(1, 128, 4, 64)
+    assert "not causal" in cost("aiter::_flash_attn_forward", x, x, x).assumptions[0]
