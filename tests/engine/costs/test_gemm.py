@@ -59,3 +59,8 @@ def test_grouped_products_multiply_each_row_once():
 
 def test_factors_that_do_not_fit_are_unmodelled():
     assert cost("aten::mm", t(8, 32), t(31, 16)) is None
+
+
+def test_a_packed_weight_costs_its_stored_bytes_and_its_full_flops():
+    found = cost("_C::gptq_marlin_gemm", t(8, 32), None, t(2, 32, dtype=INT), None, t(1, 16))
+    assert (found.flops, found.bytes, found.math) == (8192, 512 + 256 + 32 + 256, "matrix_bf16")

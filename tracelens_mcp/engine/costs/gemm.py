@@ -6,7 +6,7 @@ from math import prod
 
 from tracelens_mcp.engine.costs.build import aten, broadcast, total_bytes
 from tracelens_mcp.engine.costs.ceilings import matrix_math
-from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of, dtype_of_code
+from tracelens_mcp.engine.costs.dtypes import FLOATS, SIZES, bytes_of, dtype_of_code
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, UnreadableError
 from tracelens_mcp.engine.costs.registry import cost_model
@@ -114,6 +114,30 @@ def scaled_product(call: OpCall, operands: Operands) -> Cost:
         out_dtype=dtype_of_code(operands.integer(6)),
         extra_bytes=total_bytes(operands[2:4]),
     )
+
+
+@cost_model("aten::_scaled_mm_v2", category="gemm")
+def block_scaled_product(call: OpCall, operands: Operands) -> Cost:
+    """Its scales are tensor lists, whose type is not recorded, so they are left out."""
+    out_dtype = dtype_of_code(operands.integer(9))
+    return gemm_cost(operands.tensor(0), operands.tensor(1), call.kernels, bias=operands.at(8), out_dtype=out_dtype)
+
+
+@cost_model(
+    *aten("_weight_int4pack_mm _weight_int8pack_mm"),
+    *("_C::gptq_marlin_gemm", "_C::marlin_gemm", "_C::awq_gemm"),
+    category="gemm",
+)
+def weight_only_quantised(call: OpCall, operands: Operands) -> Cost:
+    """The weight is packed in a private layout, but its scales have a column for each output."""
+    x, *others = operands.tensors
+    weight = next((other for other in others if other.dtype != x.dtype and other.numel), NOTHING)
+    scales = others[others.index(weight) + 1 :]
+    n = max(scale.dims[:2][-1] for scale in scales if scale.numel and scale.dims and scale.dtype in FLOATS)
+    stand_in = Operand((x.dims[-1], n), x.dtype, (0, 0))  # the shape of the weight, at the cost of one element
+    packed = weight.bytes + total_bytes(scales) - stand_in.bytes
+    cost = gemm_cost(_rows(x), stand_in, call.kernels, extra_bytes=packed)
+    return replace(cost, parameters={**cost.parameters, "weight_bytes": weight.bytes, "transposes": None})
 
 
 @cost_model("_C::cutlass_scaled_mm", "_C::cutlass_scaled_mm_azp", category="gemm")

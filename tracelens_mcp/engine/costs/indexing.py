@@ -48,6 +48,14 @@ def concatenate(call: OpCall, operands: Operands) -> Cost:
     return Cost(0, read + written, "vector_fp32", "copy", sizes)
 
 
+@cost_model("aten::_chunk_cat", category="elementwise")
+def pack_chunks(call: OpCall, operands: Operands) -> Cost:
+    """FSDP packing gradients for a reduce-scatter."""
+    out = operands.tensor(3)
+    read = bytes_of(sum(part.stored for part in operands.at(0).items) or out.numel, out.type)
+    return streaming_cost("copy", out.type, 0, read, out.bytes, "The parts are taken to have the result's type.")
+
+
 def _selection_category(call: OpCall, kernel: str) -> str:
     return "embedding" if call.parent and call.parent.name == "aten::embedding" else "indexing"
 

@@ -48,12 +48,12 @@ def paged_attention(call: OpCall, operands: Operands) -> Cost | None:
     slots = _SLOTS.get(call.name) or _SLOTS[call.name.rpartition("_")[0]]
     q, k, v = operands.tensor(slots.q), operands.tensor(slots.k), operands.tensor(slots.k + 1)
     (hq, dqk), (hkv, dk), dv = q.dims[1:], k.dims[-2:], v.dims[-1]
-    if dk != dqk:
-        raise UnreadableError
+    tokens, context_tokens, pairs = _work(call.context)
+    if dk != dqk or tokens > q.dims[0] or (call.name.endswith("fwd") and len(k.dims) != 4):
+        raise UnreadableError  # not this step's attention over the cache: an image encoder's, or a draft model's
     fp8_cache = q.dtype == "fp8" or any(_FP8_CACHE_KERNEL.search(kernel) for kernel in call.kernels)
     cache_dtype = k.type if slots.is_cache else "fp8" if fp8_cache else k.type
     out_dtype = q.type if SIZES[q.type] > 1 else "bf16"
-    tokens, context_tokens, pairs = _work(call.context)
     cache = bytes_of(context_tokens * hkv * (dqk + dv), cache_dtype)
     read, written = bytes_of(tokens * hq * dqk, q.type) + cache, bytes_of(tokens * hq * dv, out_dtype)
     parameters = {

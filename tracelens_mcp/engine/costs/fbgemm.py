@@ -1,0 +1,32 @@
+"""FBGEMM's ops for recommendation models."""
+
+from tracelens_mcp.engine.costs.build import streaming_cost, total_bytes
+from tracelens_mcp.engine.costs.dtypes import bytes_of
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operands
+from tracelens_mcp.engine.costs.registry import cost_model
+
+
+@cost_model(
+    pattern=r"fbgemm::(split|dense)_embedding_codegen_\w+|.*CppNode<.*SplitLookupFunction.*", category="embedding"
+)
+def table_lookup(call: OpCall, operands: Operands) -> None:
+    """All tables come as one flat tensor, and which are hit is not recorded. Declining keeps the generic model off."""
+
+
+@cost_model(
+    pattern=r"fbgemm::(permute_(pooled_embs|[12]D_sparse_data|sparse_features)|recat_embedding_grad_output)\w*"
+    r"|.*CppNode<.*PermutePooledEmbsFunction.*",
+    category="indexing",
+)
+def permute(call: OpCall, operands: Operands) -> Cost:
+    values = max(operands.tensors, key=lambda tensor: tensor.bytes)
+    assumption = "Every element is taken to move once."
+    return streaming_cost("copy", values.type, 0, total_bytes(operands), values.bytes, assumption)
+
+
+@cost_model(pattern=r"fbgemm::(FloatTo\w*8\w*Quantized|\w*8\w*QuantizedToFloat)", category="groupquant")
+def convert(call: OpCall, operands: Operands) -> Cost:
+    x = operands.tensor(0)
+    written = bytes_of(x.numel, "fp32" if call.name.endswith("ToFloat") else "uint8")
+    return streaming_cost("quantise", x.type, x.numel, x.bytes, written, elements=x.numel)
