@@ -55,7 +55,7 @@ def _gzip_blocks(file: BinaryIO, path: Path, block_bytes: int) -> Iterator[bytes
         while not member.eof:
             try:
                 block = member.decompress(data, block_bytes)
-            except igzip_lib.IsalError as error:
+            except igzip_lib.IsalError as error:  # type: ignore[misc]  # its stub does not make it an exception
                 raise _corrupt(path, "gzip", error) from error
             yield block
             data = file.read(_INPUT_BYTES) if member.needs_input and not member.eof else b""

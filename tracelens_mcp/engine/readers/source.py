@@ -33,7 +33,7 @@ class Source(io.RawIOBase):
     `read_block` is the fastest way in. For lines, wrap it in `io.BufferedReader`.
     """
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, limit: int) -> None:
         self.path = path
         self.share = 0.0
         """How much of the file lies behind the bytes handed out, from 0 to 1."""
@@ -42,7 +42,7 @@ class Source(io.RawIOBase):
         self._file = file
         self._file_bytes = os.fstat(file.fileno()).st_size
         self._blocks = _content(file, path, _BLOCK_BYTES)
-        self._bytes_left = INPUT_BYTES.value
+        self._limit = self._bytes_left = limit
         self._unread = memoryview(b"")
         self._worker = ThreadPoolExecutor(1, "unpack")
         self._ahead: deque[Future[tuple[bytes, float]]] = deque()
@@ -59,7 +59,7 @@ class Source(io.RawIOBase):
         except CutShort:
             block, self.cut_short = b"", True
         self._bytes_left -= len(block)
-        if self._bytes_left < 0:
+        if self._bytes_left < 0 or self._file_bytes > self._limit:
             raise INPUT_BYTES.exceeded(self.path.name)
         return block
 
@@ -93,7 +93,7 @@ class Source(io.RawIOBase):
 def open_source(path: Path) -> Iterator[Source]:
     with _reading(path):
         file = path.open("rb")
-    with file, Source(path, file) as source:
+    with file, Source(path, file, INPUT_BYTES.value) as source:
         yield source
 
 

@@ -24,9 +24,15 @@ class Batch(Generic[T]):
 
 
 @cache
-def list_decoder(element: Any) -> msgspec.json.Decoder[list[Any]]:
-    """Not strict, so that a number in quotes is still a number."""
+def _list_decoder(element: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(list[element], strict=False)
+
+
+def decode_list(text: bytes, element: type[T]) -> list[T]:
+    """Not strict, so that a number in quotes is still a number."""
+    kind: Any = element
+    items: list[T] = _list_decoder(kind).decode(text)
+    return items
 
 
 def guess_cut(text: bytearray, start: int, stop: int) -> int | None:
@@ -46,18 +52,16 @@ def guess_cut(text: bytearray, start: int, stop: int) -> int | None:
     return None
 
 
-def decode_each(elements: list[Any], element: type[T], damage: Damage) -> Batch[T]:
-    """Decode elements that are valid JSON, leaving out those of another shape than `element`."""
-    decode = list_decoder(element).decode
-    text = b"[" + b",".join(elements) + b"]"
+def decode_each(text: bytes, element: type[T], damage: Damage) -> Batch[T]:
+    """Decode an array that is valid JSON, leaving out elements of another shape than `element`."""
     try:
-        return Batch(decode(text), text)
+        return Batch(decode_list(text, element), text)
     except msgspec.DecodeError:
         kept, items = [], []
-        for one in elements:
+        for one in decode_list(text, msgspec.Raw):
             try:
-                items += decode(b"[%b]" % one)
+                items += decode_list(b"[%b]" % one, element)
                 kept.append(one)
             except msgspec.DecodeError:
                 damage.mistyped_events += 1
-        return Batch(items, b"[" + b",".join(kept) + b"]")
+        return Batch(items, b"[%b]" % b",".join(kept))

@@ -29,6 +29,7 @@ class Damage:
     mistyped_events: int = 0
     unreadable_stretches: int = 0
     truncated: bool = False
+    bytes_after_end: int = 0
 
     def notices(self, container_cut_short: bool) -> list[Notice]:
         found = []
@@ -50,6 +51,12 @@ class Damage:
             faults = ", ".join(sorted(self.outside_events))
             message = f"The JSON is damaged outside the event list ({faults}); that part was repaired or skipped."
             found.append(Notice("metadata_damaged", message))
+        if self.bytes_after_end:
+            message = (
+                f"Ignored {plural(self.bytes_after_end, 'byte')} after the end of the JSON document. Any events there "
+                "are missing; if several ranks wrote to this path, give each its own."
+            )
+            found.append(Notice("trailing_data", message))
         if self.mistyped_events:
             message = f"Left out {plural(self.mistyped_events, 'event')} with a field of the wrong type."
             found.append(Notice("malformed_events", message))

@@ -4,15 +4,17 @@ import re
 
 from tracelens_mcp.engine.limits import JSON_DEPTH
 from tracelens_mcp.engine.readers.jsonstream.damage import Fault
-from tracelens_mcp.engine.readers.jsonstream.strings import escaped, string_end
+from tracelens_mcp.engine.readers.jsonstream.nesting import too_deep
+from tracelens_mcp.engine.readers.jsonstream.strings import KEY, escaped, key_text, string_end
 
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SEPARATORS = re.compile(rb"[ \t\r\n,]*+")
-_KEY = re.compile(rb'"((?:[^"\\\n]|\\.){0,1024}+)"[ \t\r\n]*+:')
+_KEY = re.compile(KEY)
 _BARE_WORD = re.compile(rb'[^,{}\[\]"\n\x00]*+')
 _LITERAL = re.compile(rb"-?(?:0|[1-9]\d*+)(?:\.\d++)?(?:[eE][+-]?\d++)?|true|false|null")
 _NON_FINITE = re.compile(rb"[+-]?(?:inf(?:inity)?|nan(?:\(\w*\))?|1\.#\w+)", re.IGNORECASE)
 _UNFINISHED_KEY = re.compile(rb'"[^"\n]{0,1024}+"?\s*+\Z')
+_MOST_ENTRIES = 200_000  # about a second's work; a damaged value that is longer is given up
 _CLOSER = {b"{": b"}", b"[": b"]"}
 
 
@@ -41,9 +43,12 @@ class Repair:
 
     def run(self) -> None:
         self._value()
-        while self._closers:
+        for _ in range(_MOST_ENTRIES):
+            if not self._closers:
+                return
             if self._next_entry():
                 self._value()
+        raise Unreadable(self.position)
 
     def _skip(self, pattern: re.Pattern[bytes]) -> bytes:
         """Move past a pattern that may match nothing, to a byte that must exist."""
@@ -78,7 +83,7 @@ class Repair:
         key = _KEY.match(self._text, self.position)
         if key is None:
             raise Incomplete if _UNFINISHED_KEY.match(self._text, self.position) else Unreadable(self.position)
-        self.output += escaped(key[1], self.faults) + b":"
+        self.output += escaped(key_text(key[0]), self.faults) + b":"
         self.position = key.end()
 
     def _value(self) -> None:
@@ -87,7 +92,7 @@ class Repair:
         in_object = self._closers[-1] == b"}" if self._closers else self._in_object
         if first in _CLOSER:
             if len(self._closers) >= self._room:
-                raise JSON_DEPTH.exceeded("A value in the file")
+                raise too_deep()
             self._closers.append(_CLOSER[first])
             self.output += first
             self.position += 1

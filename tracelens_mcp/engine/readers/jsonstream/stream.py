@@ -10,11 +10,12 @@ import msgspec
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.limits import EVENT_BYTES, JSON_DEPTH
-from tracelens_mcp.engine.readers.jsonstream.batch import Batch, decode_each, guess_cut, list_decoder
+from tracelens_mcp.engine.readers.jsonstream.batch import Batch
 from tracelens_mcp.engine.readers.jsonstream.damage import Damage, Fault
-from tracelens_mcp.engine.readers.jsonstream.nesting import check_nesting
+from tracelens_mcp.engine.readers.jsonstream.nesting import check_nesting, too_deep
 from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Unreadable
-from tracelens_mcp.engine.readers.jsonstream.strings import KEY, LOOKAHEAD, as_utf8
+from tracelens_mcp.engine.readers.jsonstream.runs import Runs
+from tracelens_mcp.engine.readers.jsonstream.strings import KEY, key_text
 from tracelens_mcp.engine.readers.jsonstream.window import Window
 from tracelens_mcp.engine.readers.source import Source, open_source
 
@@ -22,12 +23,9 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 2**20
 
-_KEY = re.compile(rb'"((?:[^"\\]|\\.){0,2048}+)"\s*+:')
-_ANY_KEY = re.compile(KEY)
+_KEY = re.compile(KEY)
 _NOT_PADDING = re.compile(rb"[^\s\x00]")
 _DOCUMENT = re.compile(rb"(?:\[\s*+)?\{\s*+" + KEY)
-# After unreadable text: an object that is no member's value, or the end of an array of objects.
-_RESUME = re.compile(rb"(?<![:\s])\s{0,256}+\{\s*+" + KEY + rb"|(?<=\})\s*+\](?=\s*+(?:,\s*+" + KEY + rb"|\}|\Z))")
 
 
 class JsonStream:
@@ -77,22 +75,19 @@ class JsonStream:
                 f"{self._source.path.name} holds more than one trace, back to back. "
                 "Give each rank its own output path and record again, or split the file.",
             )
-        self.damage.outside_events.add(Fault.UNREADABLE)
-        while self._source.read_block():
-            pass
+        self.damage.bytes_after_end = window.available + sum(map(len, iter(self._source.read_block, b"")))
 
     def members(self) -> Iterator[str]:
         """The keys of an object. At each the cursor is on its value, which is skipped unless the caller reads it."""
         window = self._window
         for _ in self._entries(b"{", b"}", self.damage.outside_events):
             key = _KEY.match(window.text, window.position)
-            if key is None and window.seek(_ANY_KEY):
+            if key is None and window.seek(_KEY):
                 self.damage.outside_events.add(Fault.UNREADABLE)
                 key = _KEY.match(window.text, window.position)
             if key is None:
-                window.position = min(window.position + 1, len(window.text))
                 continue
-            name, window.position = key[1].decode(errors="replace"), key.end()
+            name, window.position = key_text(key[0]).decode(errors="replace"), key.end()
             with self._skipped_unless_read():
                 yield name
 
@@ -116,36 +111,33 @@ class JsonStream:
         Measuring their depth costs a pass over the text. A caller in a hurry may do that itself, on the
         parts that can nest; the decoder's own guard against a stack overflow stays on.
         """
-        depth = len(self._closers)
-        for batch in self._batches(element, self.damage):
-            if check_depth:
-                check_nesting(batch.text, depth)
-            yield batch
+        return self._batches(element, self.damage, check_depth)
 
     def skip(self) -> None:
         """Move past a value of any size."""
         first = self.peek()
-        if first == b"[":
-            damage, depth = Damage(), len(self._closers)
-            for batch in self._batches(msgspec.Raw, damage):
-                check_nesting(batch.text, depth)
-            self.damage.outside_events.update(damage.in_events, [Fault.UNREADABLE] * bool(damage.unreadable_stretches))
-        elif first == b"{" and not self._in_window():
+        if first not in (b"[", b"{") or self._is_short_and_sound():
+            self._take(self.damage.outside_events)
+        elif first == b"{":
             for _ in self.members():
                 pass
         else:
-            self._take(self.damage.outside_events)
+            damage = Damage()
+            for _batch in self._batches(msgspec.Raw, damage, check_depth=True):
+                pass
+            self.damage.outside_events.update(damage.in_events)
+            if damage.unreadable_stretches:
+                self.damage.outside_events.add(Fault.UNREADABLE)
 
     @property
     def _in_object(self) -> bool:
         return self._closers[-1:] == [b"}"]
 
-    def _in_window(self) -> bool:
+    def _is_short_and_sound(self) -> bool:
         try:
-            self._window.valid_end(self._in_object)
+            return self._window.valid_end(self._in_object) is not None
         except Incomplete:
             return False
-        return True
 
     @contextmanager
     def _skipped_unless_read(self) -> Iterator[None]:
@@ -157,6 +149,7 @@ class JsonStream:
 
     def _take(self, faults: set[Fault]) -> bytes | None:
         self.peek()
+        start = self._window.offset
         try:
             text = self._window.take_value(len(self._closers), self._in_object, faults)
         except Incomplete:
@@ -164,7 +157,7 @@ class JsonStream:
             return None
         except Unreadable:
             faults.add(Fault.UNREADABLE)
-            self._window.position += 1
+            self._window.position += self._window.offset == start
             return None
         check_nesting(text, len(self._closers))
         return text
@@ -176,7 +169,7 @@ class JsonStream:
             self.skip()
             return
         if len(self._closers) >= JSON_DEPTH.value:
-            raise JSON_DEPTH.exceeded("A value in the file")
+            raise too_deep()
         self._closers.append(closer)
         window.position += 1
         needed = 0
@@ -198,59 +191,16 @@ class JsonStream:
             needed = 1
         self._closers.pop()
 
-    def _batches(self, element: type[T], damage: Damage) -> Iterator[Batch[T]]:
-        """Try each chunk whole. One that fails is read an element at a time, repairing those that need it."""
-        window = self._window
-        faults: set[Fault] = set()
-        singles: list[bytes] = []
-        singly_until = 0
-        for _ in self._entries(b"[", b"]", faults):
-            if window.offset >= singly_until:
-                if singles:
-                    yield decode_each(singles, element, damage)
-                    singles = []
-                window.fill(self._chunk_bytes + LOOKAHEAD)
-                if not faults and (batch := self._whole_chunk(element)):
-                    yield batch
-                    continue
-                singly_until = window.offset + self._chunk_bytes
-            if text := self._single(faults, damage):
-                singles.append(text)
-            damage.in_events.update(faults)
-            faults.clear()
-        damage.in_events.update(faults)
-        if singles:
-            yield decode_each(singles, element, damage)
-
-    def _whole_chunk(self, element: type[T]) -> Batch[T] | None:
-        window = self._window
-        start = window.position
-        cut = guess_cut(window.text, start, start + self._chunk_bytes)
-        if cut is None:
-            return None
-        text = b"".join((b"[", memoryview(window.text)[start:cut], b"]"))
-        if as_utf8(text, set()) is not text:
-            return None
+    def _batches(self, element: type[T], damage: Damage, check_depth: bool) -> Iterator[Batch[T]]:
+        depth = len(self._closers)
+        runs = Runs(self._window, element, depth + 1, self._chunk_bytes, damage)
         try:
-            batch = Batch(list_decoder(element).decode(text), text)
-        except (msgspec.DecodeError, RecursionError):
-            return None
-        window.position = cut
-        return batch
-
-    def _single(self, faults: set[Fault], damage: Damage) -> bytes | None:
-        window = self._window
-        start = window.offset
-        try:
-            return window.take_value(len(self._closers), False, faults)
-        except Incomplete:
-            self.damage.truncated = True
-        except Unreadable:
-            window.position += window.offset == start
-            if window.seek(_RESUME):
-                damage.unreadable_stretches += 1
-        faults.clear()
-        return None
+            for batch in runs.batches(self._entries(b"[", b"]", runs.comma_faults)):
+                if check_depth:
+                    check_nesting(batch.text, depth)
+                yield batch
+        except RecursionError:
+            raise too_deep() from None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from tracelens_mcp.engine.readers.jsonstream.damage import Fault
 LOOKAHEAD = 4096
 """No decision about damaged text rests on bytes further ahead than this."""
 
-KEY = rb'"[^"\n]{0,256}+"\s*+:'
+KEY = rb'"(?:[^"\\\n]|\\.){0,1000}+"\s*+:'
 _CLOSES = rb"(?:,\s*+)?[}\]]\s*+(?:[,}\]]|\{\s*+\"|\Z)|\Z"
 _AFTER_MEMBER = rb"(?=\s*+(?:(?:,\s*+)++(?:" + KEY + rb'|"[^"\n]{0,256}+"?\Z|\Z)|' + _CLOSES + rb")|\s++" + KEY + rb")"
 _AFTER_ELEMENT = rb'(?=\s*+(?:,\s*+(?:["\[{\d-]|true|false|null|\Z)|' + _CLOSES + rb"))"
@@ -19,7 +19,13 @@ _QUOTED = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 _ESCAPE = rb'\\(?:["\\/bfnrt]|u(?i:d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))'
 _SOUND_ESCAPES = re.compile(rb"[^\\]*+(?:" + _ESCAPE + rb"[^\\]*+)*+")
 _ESCAPE_OR_QUOTE = re.compile(rb'(\\.)|"', re.DOTALL)
+_STRUCTURE = re.compile(rb'["{}\[\]()\n]')
 _CONTROL = re.compile(rb"[\x00-\x1f]")
+
+
+def key_text(key: bytes) -> bytes:
+    """What a match of KEY has between its quotes."""
+    return key[1 : key.rindex(b'"')]
 
 
 def string_end(text: bytearray, start: int, in_object: bool) -> int | None:
@@ -35,19 +41,22 @@ def string_end(text: bytearray, start: int, in_object: bool) -> int | None:
 
 
 def _balanced_ends(text: bytearray, start: int, first: int, closing: re.Pattern[bytes]) -> Iterator[int]:
-    """Possible ends that leave no quote, or no bracket, open inside the string: pasted code comes in pairs."""
-    quotes = braces = brackets = 0
-    counted = start + 1
-    for candidate in closing.finditer(text, first, first + LOOKAHEAD // 2):
-        part = text[counted : candidate.start()]
-        counted = candidate.start()
-        quotes += part.count(b'"')
-        braces += part.count(b"{") - part.count(b"}")
-        brackets += part.count(b"[") + part.count(b"(") - part.count(b"]") - part.count(b")")
-        if braces < 0:
-            return  # past the end of the object that holds the string
-        if (quotes % 2 == 0 or braces == brackets == 0) and closing.match(text, counted):
-            yield candidate.end()
+    """Possible ends, from `first` on, that leave no quote or no bracket open: pasted code comes in pairs."""
+
+    def count(*marks: bytes) -> int:
+        return sum(text.count(mark, start + 1, first) for mark in marks)
+
+    quotes, braces, brackets = count(b'"'), count(b"{") - count(b"}"), count(b"[", b"(") - count(b"]", b")")
+    for found in _STRUCTURE.finditer(text, first, first + LOOKAHEAD // 2):
+        mark = found[0]
+        if mark == b'"':
+            if (quotes % 2 == 0 or braces == brackets == 0) and closing.match(text, found.start()):
+                yield found.end()
+            quotes += 1
+        braces += (mark == b"{") - (mark == b"}")
+        brackets += (mark in b"[(") - (mark in b"])")
+        if braces < 0 or mark == b"\n":
+            return  # going on would swallow the next event
 
 
 def escaped(body: bytes, faults: set[Fault]) -> bytes:
@@ -66,8 +75,15 @@ def escaped(body: bytes, faults: set[Fault]) -> bytes:
     return b'"' + body + b'"'
 
 
+def is_utf8(text: bytes) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False
+
+
 def as_utf8(text: bytes, faults: set[Fault]) -> bytes:
-    if text.isascii() or (clean := text.decode(errors="replace").encode()) == text:
+    if is_utf8(text):
         return text
     faults.add(Fault.ENCODING)
-    return clean
+    return text.decode(errors="replace").encode()

@@ -4,9 +4,10 @@ import re
 
 import msgspec
 
-from tracelens_mcp.engine.limits import EVENT_BYTES, JSON_DEPTH
+from tracelens_mcp.engine.limits import EVENT_BYTES
 from tracelens_mcp.engine.progress import report_progress
 from tracelens_mcp.engine.readers.jsonstream.damage import Fault
+from tracelens_mcp.engine.readers.jsonstream.nesting import too_deep
 from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Repair, Unreadable
 from tracelens_mcp.engine.readers.jsonstream.strings import KEY, LOOKAHEAD, as_utf8
 from tracelens_mcp.engine.readers.source import Source
@@ -21,7 +22,7 @@ _FOLLOWS = {
 _scan = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def end_before_trailing_text(error: msgspec.DecodeError) -> int | None:
+def _end_before_trailing_text(error: msgspec.DecodeError) -> int | None:
     """If the decoder read a whole value and then found more, the offset at which the rest begins."""
     found = _TRAILING.search(str(error))
     return int(found[1]) - 1 if found else None
@@ -48,9 +49,10 @@ class Window:
     def fill(self, wanted: int) -> None:
         """Have so many bytes ahead of the position, unless the document ends first. May shift the position."""
         while self.available < wanted and not self.exhausted:
-            del self.text[: self.position]
-            self._dropped += self.position
-            self.position = 0
+            spent = max(self.position - 1, 0)  # patterns may look one byte back
+            del self.text[:spent]
+            self._dropped += spent
+            self.position -= spent
             block = self._source.read_block()
             self.text += block
             self.exhausted = not block
@@ -71,17 +73,20 @@ class Window:
 
     def peek(self) -> bytes:
         """Move past white space and give the next byte; none at the end."""
-        self.seek(_NOT_SPACE)
+        if found := _NOT_SPACE.search(self.text, self.position):
+            self.position = found.start()
+        if not found or self.available < LOOKAHEAD:
+            self.seek(_NOT_SPACE)
         return bytes(self.text[self.position : self.position + 1])
 
-    def take_value(self, depth: int, in_object: bool, faults: set[Fault]) -> bytes:
+    def take_value(self, depth: int, in_object: bool, faults: set[Fault], may_repair: bool = True) -> bytes:
         """The value at the position as valid JSON.
 
         Raises `Incomplete` if the document ends in it. Raises `Unreadable`, from the place where sense was lost.
         """
         while True:
             try:
-                text, end = self._value(depth, in_object, faults)
+                text, end = self._value(depth, in_object, faults, may_repair)
             except Incomplete:
                 if self.exhausted:
                     self.position = len(self.text)
@@ -96,12 +101,14 @@ class Window:
                 self.position = end
                 return as_utf8(text, faults)
 
-    def _value(self, depth: int, in_object: bool, faults: set[Fault]) -> tuple[bytes, int]:
+    def _value(self, depth: int, in_object: bool, faults: set[Fault], may_repair: bool) -> tuple[bytes, int]:
         end = self.valid_end(in_object)
         if end is not None:
             self._check_size(end - self.position)
             with memoryview(self.text) as view:
                 return bytes(view[self.position : end]), end
+        if not may_repair:
+            raise Unreadable(self.position)
         repair = Repair(self.text, self.position, depth, in_object)
         try:
             repair.run()
@@ -119,9 +126,9 @@ class Window:
             _scan(memoryview(self.text)[self.position :])
             end = len(self.text)
         except RecursionError:
-            raise JSON_DEPTH.exceeded("A value in the file") from None
+            raise too_deep() from None
         except msgspec.DecodeError as error:
-            length = end_before_trailing_text(error)
+            length = _end_before_trailing_text(error)
             if length is None:
                 if "truncated" in str(error) and not self.exhausted:
                     raise Incomplete from None

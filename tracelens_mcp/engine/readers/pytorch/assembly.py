@@ -55,7 +55,7 @@ def assemble(path: Path, collected: Collector, header: dict[str, Any], notices: 
     assembly = _Assembly(collected, header)
     recordings = assembly.recordings(notices)
     if not recordings:
-        raise _nothing_to_read(path, collected.event_count, notices)
+        raise _nothing_to_read(path, collected, notices)
     return recordings
 
 
@@ -63,7 +63,7 @@ class _Assembly:
     def __init__(self, collected: Collector, header: dict[str, Any]) -> None:
         self._collected = collected
         self._header = header
-        self._lanes = collected.lanes
+        self._lanes = collected.lanes.all
         self._queues = [Queue(*queue) for queue in collected.queues]
         self._lane_of_queue = np.array([queue.lane for queue in self._queues], np.int32)
         self._is_head = np.array([lane.phase == "f" for lane in self._lanes], np.bool_)
@@ -74,20 +74,18 @@ class _Assembly:
         lane_ranks = places.ranks_of_lanes(self._lanes, used)
         ranks = sorted({rank for lane in used if (rank := lane_ranks[lane]) is not None})
         if len(ranks) < 2:
-            found = [self._recording(tables, ranks[0] if ranks else None, notices)]
+            rank = describe(self._header, ()).rank
+            found = [self._recording(tables, ranks[0] if ranks and rank is None else rank, notices)]
         else:
-            if strays := len(tables.gpu.take(self._mask(lane_ranks, None)[self._lane_of_queue[tables.gpu.stream]])):
-                message = f"Left out {plural(strays, 'GPU event')} of this merged file that name no rank."
+            strays = self._of_rank(tables, lane_ranks, None)
+            if count := len(strays.host) + len(strays.gpu):
+                message = f"Left out {plural(count, 'event')} of this merged file whose rank is not given."
                 notices = [*notices, Notice("events_without_rank", message)]
-            found = [
-                self._recording(tables.on_lanes(self._mask(lane_ranks, rank), self._lane_of_queue), rank, notices)
-                for rank in ranks
-            ]
+            found = [self._recording(self._of_rank(tables, lane_ranks, rank), rank, notices) for rank in ranks]
         return [recording for recording in found if recording]
 
-    @staticmethod
-    def _mask(lane_ranks: list[int | None], rank: int | None) -> Mask:
-        return np.array([found == rank for found in lane_ranks], np.bool_)
+    def _of_rank(self, tables: _Tables, lane_ranks: list[int | None], rank: int | None) -> _Tables:
+        return tables.on_lanes(np.array([found == rank for found in lane_ranks], np.bool_), self._lane_of_queue)
 
     def _joined(self) -> _Tables:
         collected = self._collected
@@ -122,11 +120,11 @@ class _Assembly:
         tables.host, tables.gpu, blobs = tidy_blobs(tables.host, tables.gpu, list(self._collected.blobs))
         tables.gpu = describe_copies(tables.host, tables.gpu, names, blobs)
         origin = _count_from_first_event(tables)
-        known = describe(self._header, _distinct(tables.gpu.device))
+        known = describe(self._header, np.unique(tables.gpu.device).tolist())
         metadata = replace(
             known,
             base_ns=known.base_ns + origin,
-            rank=known.rank if rank is None else rank,
+            rank=rank,
             threads=threads,
             streams=streams,
             notices=tuple(notices),
@@ -159,7 +157,8 @@ def _drained(table: type[T], parts: list[T]) -> T:
 
 
 def _distinct(*columns: Ints) -> list[int]:
-    return sorted({value for values in columns for value in np.unique(values).tolist()})
+    """Of values that number something, and so are small."""
+    return sorted({value for values in columns for value in np.flatnonzero(np.bincount(values)).tolist()})
 
 
 def _keep_usable_times(tables: _Tables, notices: list[Notice]) -> None:
@@ -182,11 +181,17 @@ def _count_from_first_event(tables: _Tables) -> int:
     return origin
 
 
-def _nothing_to_read(path: Path, event_count: int, notices: list[Notice]) -> TraceLensError:
+def _nothing_to_read(path: Path, collected: Collector, notices: list[Notice]) -> TraceLensError:
     if notices:
         causes = " ".join(notice.message for notice in notices)
         return TraceLensError("corrupt_trace", f"No usable event could be read from {path.name}. {causes}")
-    if event_count:
+    if any(lane.is_foreign for lane in collected.lanes.all):
+        return TraceLensError(
+            "unsupported_format",
+            f"{path.name} is a Chrome trace, but not one of torch.profiler: no event has one of its categories. "
+            "Pass the profiler's own output instead (for JAX, the .xplane.pb beside it).",
+        )
+    if event_count := collected.event_count:
         return TraceLensError(
             "empty_trace",
             f"{path.name} has {plural(event_count, 'event')}, but no op, API call or GPU event of torch.profiler "

@@ -1,22 +1,31 @@
-"""Batches of events into columns. This is the hot path: loops over events run inside `map` and numpy.
+"""Batches of events into columns. This is the hot path: loops over events run in comprehensions and numpy.
 
 Rows are provisional until `assembly` has seen the whole file: `thread` is a lane, `stream` a queue,
 names are as written, and times count from the file's base and may be NO_TIME.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tracelens_mcp.engine.limits import JSON_DEPTH
 from tracelens_mcp.engine.readers.jsonstream import Batch, check_nesting
-from tracelens_mcp.engine.readers.pytorch import events as fields
-from tracelens_mcp.engine.readers.pytorch.events import Arguments, Event, whole_column
-from tracelens_mcp.engine.readers.pytorch.lanes import GPU_ROLES, Lane, Queue, Role
+from tracelens_mcp.engine.readers.pytorch.events import (
+    ApiArgs,
+    Event,
+    GpuArgs,
+    Ids,
+    MemoryArgs,
+    NameArgs,
+    OpArgs,
+    SyncArgs,
+    blobs_without_ids,
+    decode_args,
+    whole_column,
+)
+from tracelens_mcp.engine.readers.pytorch.lanes import GPU_ROLES, Lanes, Role
 from tracelens_mcp.engine.readers.pytorch.pairs import FIRST_MARK, Marks
 from tracelens_mcp.engine.readers.pytorch.times import starts_and_ends
 from tracelens_mcp.engine.trace.columns import NONE, Ints
@@ -42,9 +51,6 @@ _SYNC_KINDS: dict[object, SyncKind] = {
 }
 _GPU_DEVICE_TYPES = (1, 6)  # c10::DeviceType's CUDA and HIP
 _DEPTH_OF_EVENTS = 2
-_LANE = attrgetter("ph", "cat", "pid", "tid")
-_NAME = attrgetter("name")
-_encode = msgspec.json.Encoder().encode
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,8 @@ class _Rows:
 class Collector:
     def __init__(self) -> None:
         self.event_count = 0
-        self.lanes: list[Lane] = []
-        self.queues = Interner[Queue]()
+        self.lanes = Lanes()
+        self.queues = Interner[tuple[Any, ...]]()
         self.names = Interner[Any]()
         self.blobs = Interner[bytes]()
         self.thread_names: dict[int, str] = {}
@@ -73,11 +79,7 @@ class Collector:
         self.flows: list[AutogradFlows] = []
         self.launch_flows: list[AutogradFlows] = []
         self.marks: list[Marks] = []
-        self._lane_ids = Interner[tuple[Any, ...]]()
-        self._roles = np.empty(0, np.int8)
-        self._is_mark = np.empty(0, np.bool_)
         self._mark_count = 0
-        self._has_ranks = False
         self._handlers: dict[Role, Callable[[_Rows], None]] = {
             Role.FRAME: self._add_frames,
             **dict.fromkeys(_HOST_KINDS, self._add_host_spans),
@@ -93,47 +95,31 @@ class Collector:
         events = batch.items
         self.event_count += len(events)
         _check_depth(events)
-        lane = self._lanes_of(events)
+        lane = self.lanes.of(events)
         start, end = starts_and_ends(batch)
         self._add_marks(events, lane, start, end)
-        roles = self._roles[lane]
+        roles = self.lanes.roles[lane]
         for role in map(Role, np.flatnonzero(np.bincount(roles)).tolist()):
             if handle := self._handlers.get(role):
                 rows = np.flatnonzero(roles == role)
-                chosen = events if len(rows) == len(events) else [events[row] for row in rows.tolist()]
+                chosen = events[rows[0] : rows[-1] + 1]
+                if len(chosen) > len(rows):
+                    chosen = [events[row] for row in rows.tolist()]
                 handle(_Rows(role, chosen, lane[rows], start[rows], end[rows]))
 
-    def _lanes_of(self, events: list[Event]) -> Ints:
-        lane = _interned(self._lane_ids, map(_LANE, events), len(events))
-        if not self._has_ranks and len(self._lane_ids) > len(self.lanes):
-            # A merger stamps every event with its rank, so the first of each lane gives it away.
-            firsts = [events[row] for row in np.unique(lane, return_index=True)[1].tolist()]
-            self._has_ranks = any(args.rank is not None for args in Arguments(firsts).decoded(fields.RankArgs))
-        if self._has_ranks:
-            ranks = Arguments(events).decoded(fields.RankArgs)
-            keys = ((*_LANE(event), args.rank) for event, args in zip(events, ranks, strict=True))
-            lane = _interned(self._lane_ids, keys, len(events))
-        if count := len(self._lane_ids) - len(self.lanes):
-            newest = reversed(self._lane_ids)
-            added = [Lane(*next(newest)) for _ in range(count)][::-1]
-            self.lanes += added
-            self._roles = np.append(self._roles, [new.role for new in added])
-            self._is_mark = np.append(self._is_mark, [new.phase in ("B", "E") for new in added])
-        return lane
-
     def _names_of(self, events: list[Event]) -> Ints:
-        return _interned(self.names, map(_NAME, events), len(events))
+        names = self.names
+        return whole_column([names[event.name] for event in events])
 
-    def _blobs_of(self, arguments: Arguments, kind: type[msgspec.Struct]) -> Ints:
-        kept = arguments.decoded(kind)
-        return _interned(self.blobs, map(_encode, kept), len(kept))
+    def _blobs_of(self, arguments: Sequence[Ids]) -> Ints:
+        return whole_column(list(map(self.blobs.__getitem__, blobs_without_ids(arguments))))
 
-    def _queues_of(self, lane: Ints, ids: list[Any], stream: str = "stream") -> Ints:
-        keys = zip(lane.tolist(), map(attrgetter("device"), ids), map(attrgetter(stream), ids), strict=True)
-        return _interned(self.queues, keys, len(ids))
+    def _queues_of(self, lane: Ints, ids: Sequence[Ids], streams: list[Any]) -> Ints:
+        keys = zip(lane.tolist(), [args.device for args in ids], streams, strict=True)
+        return whole_column(list(map(self.queues.__getitem__, keys)))
 
     def _add_marks(self, events: list[Event], lane: Ints, start: Ints, end: Ints) -> None:
-        rows = np.flatnonzero(self._is_mark[lane])
+        rows = np.flatnonzero(self.lanes.marks[lane])
         if len(rows):
             names = self._names_of([events[row] for row in rows.tolist()])
             self.marks.append(Marks.of(lane=lane[rows], name=names, time=start[rows]))
@@ -147,74 +133,76 @@ class Collector:
         )
 
     def _add_host_spans(self, rows: _Rows) -> None:
-        arguments = Arguments(rows.events)
-        ids = arguments.decoded(fields.HostIds)
         is_api = rows.role == Role.API
-        self.host.append(
-            HostSpans.of(
-                start=rows.start,
-                end=rows.end,
-                thread=rows.lane,
-                kind=_HOST_KINDS[rows.role],
-                name=self._names_of(rows.events),
-                args=self._blobs_of(arguments, fields.ApiBlob if is_api else fields.OpBlob),
-                correlation=whole_column(ids, "correlation") if is_api else NONE,
-                external_id=_external_ids(ids),
-                sequence=NONE if is_api else whole_column(ids, "sequence"),
-            )
+        ids = decode_args(rows.events, ApiArgs if is_api else OpArgs)
+        spans = HostSpans.of(
+            start=rows.start,
+            end=rows.end,
+            thread=rows.lane,
+            kind=_HOST_KINDS[rows.role],
+            name=self._names_of(rows.events),
+            correlation=_correlations(ids) if is_api else NONE,
+            external_id=_external_ids(ids),
+            sequence=NONE if is_api else whole_column([args.sequence for args in ids]),
+            args=self._blobs_of(ids),  # last: it clears the ids
         )
+        self.host.append(spans)
 
     def _add_gpu_events(self, rows: _Rows) -> None:
-        arguments = Arguments(rows.events)
-        ids = arguments.decoded(fields.GpuIds)
-        self.gpu.append(
-            GpuEvents.of(
-                start=rows.start,
-                end=rows.end,
-                stream=self._queues_of(rows.lane, ids),
-                kind=_GPU_KINDS[rows.role],
-                name=self._names_of(rows.events),
-                args=self._blobs_of(arguments, fields.GpuBlob),
-                correlation=whole_column(ids, "correlation"),
-                external_id=_external_ids(ids),
-                bytes=np.maximum(whole_column(ids, "bytes"), NONE),
-            )
+        ids = decode_args(rows.events, GpuArgs)
+        sizes = whole_column([args.bytes for args in ids])
+        for args in ids:
+            args.bytes = NONE
+        events = GpuEvents.of(
+            start=rows.start,
+            end=rows.end,
+            stream=self._queues_of(rows.lane, ids, [args.stream for args in ids]),
+            kind=_GPU_KINDS[rows.role],
+            name=self._names_of(rows.events),
+            correlation=_correlations(ids),
+            external_id=_external_ids(ids),
+            bytes=np.maximum(sizes, NONE),
+            args=self._blobs_of(ids),  # last: it clears the ids
         )
+        self.gpu.append(events)
 
     def _add_syncs(self, rows: _Rows) -> None:
-        ids = Arguments(rows.events).decoded(fields.SyncArgs)
+        ids = decode_args(rows.events, SyncArgs)
         names = [args.cuda_sync_kind or event.name for event, args in zip(rows.events, ids, strict=True)]
-        awaited = whole_column(ids, "wait_on_cuda_event_record_corr_id")
+        awaited = whole_column([args.wait_on_cuda_event_record_corr_id for args in ids])
         syncs = SyncRecords.of(
             start=rows.start,
             end=rows.end,
             kind=[_SYNC_KINDS.get(name, NONE) for name in names],
-            correlation=whole_column(ids, "correlation"),
-            stream=self._queues_of(rows.lane, ids),
-            awaited_stream=self._queues_of(rows.lane, ids, "wait_on_stream"),
+            correlation=_correlations(ids),
+            stream=self._queues_of(rows.lane, ids, [args.stream for args in ids]),
+            awaited_stream=self._queues_of(rows.lane, ids, [args.wait_on_stream for args in ids]),
             awaited_correlation=np.where(awaited == 2**32 - 1, NONE, awaited),
         )
         self.syncs.append(syncs.take(syncs.kind != NONE))
 
     def _add_memory_events(self, rows: _Rows) -> None:
-        chosen = [row for row, event in enumerate(rows.events) if event.name == "[memory]"]
-        args = Arguments([rows.events[row] for row in chosen]).decoded(fields.MemoryArgs)
-        self.memory.append(
-            MemoryEvents.of(
-                time=rows.start[chosen],
-                thread=rows.lane[chosen],
-                on_gpu=np.isin(whole_column(args, "device_type"), _GPU_DEVICE_TYPES),
-                bytes=whole_column(args, "bytes", absent=0),
-                **{name: whole_column(args, name) for name in ("device", "address", "allocated", "reserved")},
-            )
+        chosen = np.flatnonzero([event.name == "[memory]" for event in rows.events])
+        found = decode_args([rows.events[row] for row in chosen.tolist()], MemoryArgs)
+        memory = MemoryEvents.of(
+            time=rows.start[chosen],
+            thread=rows.lane[chosen],
+            on_gpu=np.isin(whole_column([args.device_type for args in found]), _GPU_DEVICE_TYPES),
+            device=whole_column([args.device for args in found]),
+            address=whole_column([args.address for args in found]),
+            bytes=whole_column([args.bytes for args in found], absent=0),
+            allocated=whole_column([args.allocated for args in found]),
+            reserved=whole_column([args.reserved for args in found]),
         )
+        self.memory.append(memory)
 
     def _add_flows(self, rows: _Rows) -> None:
-        flows = AutogradFlows.of(id=whole_column(rows.events, "id"), time=rows.start, thread=rows.lane)
+        ids = whole_column([event.id for event in rows.events])
+        flows = AutogradFlows.of(id=ids, time=rows.start, thread=rows.lane)
         (self.flows if rows.role == Role.AUTOGRAD_FLOW else self.launch_flows).append(flows)
 
     def _add_thread_names(self, rows: _Rows) -> None:
-        names = Arguments(rows.events).decoded(fields.NameArgs)
+        names = decode_args(rows.events, NameArgs)
         for event, lane, args in zip(rows.events, rows.lane.tolist(), names, strict=True):
             if event.name == "thread_name" and args.name:
                 self.thread_names[lane] = max(args.name, self.thread_names.get(lane, ""), key=_telling)
@@ -225,13 +213,12 @@ def _telling(thread_name: str) -> tuple[int, str]:
     return len(thread_name), thread_name
 
 
-def _interned(pool: Interner[Any], values: Iterable[Any], count: int) -> Ints:
-    return np.fromiter(map(pool.__getitem__, values), np.int32, count)
+def _correlations(ids: Sequence[Ids]) -> Ints:
+    return whole_column([args.correlation for args in ids])
 
 
-def _external_ids(ids: list[Any]) -> Ints:
-    found = whole_column(ids, "external_id")
-    return found if found.min() > NONE else np.where(found == NONE, whole_column(ids, "old_external_id"), found)
+def _external_ids(ids: Sequence[Ids]) -> Ints:
+    return whole_column([args.old_external_id if args.external_id == NONE else args.external_id for args in ids])
 
 
 def _check_depth(events: list[Event]) -> None:

@@ -1,15 +1,16 @@
 """The fields that are read from an event. Whatever is not named here is never decoded."""
 
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
-from typing import Any, TypeVar
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct, field
 
-from tracelens_mcp.engine.readers.jsonstream.batch import list_decoder
-from tracelens_mcp.engine.trace.columns import NONE, Ints
+from tracelens_mcp.engine.readers.jsonstream import decode_list
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
 
 T = TypeVar("T")
 
@@ -17,6 +18,7 @@ Label = int | float | str | None
 """Process, thread and stream ids are labels: negative, 64 bits wide, or text."""
 
 _NO_ARGS = Raw(b"{}")
+_encode = msgspec.json.Encoder().encode
 
 
 class Event(Struct, gc=False):
@@ -27,26 +29,28 @@ class Event(Struct, gc=False):
     name: str | int | None = None
     pid: Label = None
     tid: Label = None
-    ts: float | None = None
-    dur: float | None = None
+    ts: float | None = math.nan
+    dur: float | None = math.nan
     args: Raw = _NO_ARGS  # most events are Python frames, whose arguments are of no use
     id: Label = None
 
 
-class HostIds(Struct, gc=False):
+class Ids(Struct, gc=False, omit_defaults=True):
+    """Arguments that differ from event to event. Subclasses add those that equal calls share: the blob."""
+
     external_id: Any = field(name="External id", default=NONE)
     old_external_id: Any = field(name="external id", default=NONE)
     correlation: Any = NONE
     sequence: Any = field(name="Sequence number", default=NONE)
-
-
-class GpuIds(HostIds, gc=False):
     device: Label = None
     stream: Label = None
+
+
+class GpuIds(Ids, gc=False):
     bytes: Any = NONE
 
 
-class SyncArgs(GpuIds, gc=False):
+class SyncArgs(Ids, gc=False):
     cuda_sync_kind: str | None = None
     wait_on_stream: Label = None
     wait_on_cuda_event_record_corr_id: Any = NONE
@@ -62,21 +66,21 @@ class MemoryArgs(Struct, gc=False):
 
 
 class RankArgs(Struct, gc=False):
-    rank: int | None = None
+    rank: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
 
 
 class NameArgs(Struct, gc=False):
     name: str | None = None
 
 
-def _blob_type(name: str, keys: Iterable[str]) -> type[Struct]:
-    """A struct that carries these keys from decoding to encoding without parsing their values."""
+def _with_blob(ids: type[T], keys: Iterable[str]) -> type[T]:
+    """Add keys whose values go from decoding to encoding without being parsed."""
     names = {f"key{index}": key for index, key in enumerate(keys)}
     fields = [(attribute, Raw, Raw()) for attribute in names]
-    return msgspec.defstruct(name, fields, rename=names, omit_defaults=True, gc=False)
+    return cast(type[T], msgspec.defstruct("Args", fields, bases=(ids,), rename=names, gc=False))
 
 
-_SHAPE_KEYS = ("Input Dims", "Input dims", "Input type", "Input Strides", "Concrete Inputs")
+_SHAPE_KEYS = ("Concrete Inputs", "Input type", "Input Strides", "Input Dims", "Input dims")
 _TRITON_KEYS = (
     "kernel_backend", "kernel_name", "kernel_kwargs", "kernel_hash", "kernel_file", "num_warps", "num_stages",
 )  # fmt: skip
@@ -88,24 +92,26 @@ _COLLECTIVE_KEYS = (
 _LAUNCH_KEYS = ("grid", "block", "shared memory", "kind")
 _OCCUPANCY_KEYS = ("registers per thread", "blocks per SM", "warps per SM", "est. achieved occupancy %")
 
-OpBlob = _blob_type("OpBlob", (*_SHAPE_KEYS, *_TRITON_KEYS, *_COLLECTIVE_KEYS))
-ApiBlob = _blob_type("ApiBlob", ("kernel", *_LAUNCH_KEYS, "size", "bytes"))
-GpuBlob = _blob_type("GpuBlob", (*_LAUNCH_KEYS, *_OCCUPANCY_KEYS, *_COLLECTIVE_KEYS))
+OpArgs = _with_blob(Ids, (*_SHAPE_KEYS, *_TRITON_KEYS, *_COLLECTIVE_KEYS))
+ApiArgs = _with_blob(Ids, ("kernel", *_LAUNCH_KEYS, "size", "bytes"))
+GpuArgs = _with_blob(GpuIds, (*_LAUNCH_KEYS, *_OCCUPANCY_KEYS, *_COLLECTIVE_KEYS))
 
 
-class Arguments:
-    """The `args` of some events, decoded together."""
+def decode_args(events: Sequence[Event], kind: type[T]) -> list[T]:
+    """The events' `args`, decoded in one call. Those of another shape than `kind` count as absent."""
+    each = [event.args for event in events]
+    try:
+        return decode_list(b"[%b]" % b",".join(each), kind)
+    except msgspec.DecodeError:
+        return [_decode_one(args, kind) for args in each]
 
-    def __init__(self, events: Sequence[Event]) -> None:
-        self._each = list(map(attrgetter("args"), events))
-        self._text = b"[%b]" % b",".join(self._each)
 
-    def decoded(self, kind: type[T]) -> list[T]:
-        """Arguments of another shape than `kind` count as absent."""
-        try:
-            return list_decoder(kind).decode(self._text)
-        except msgspec.DecodeError:
-            return [_decode_one(args, kind) for args in self._each]
+def blobs_without_ids(arguments: Sequence[Ids]) -> Iterator[bytes]:
+    """Clears the ids, so read them first. That is cheaper than decoding twice."""
+    for args in arguments:
+        args.external_id = args.old_external_id = args.correlation = args.sequence = NONE
+        args.device = args.stream = None
+    return map(_encode, arguments)
 
 
 def _decode_one(args: Raw, kind: type[T]) -> T:
@@ -126,9 +132,16 @@ def whole(value: object, absent: int = NONE) -> int:
     return int(number if number < 2**63 else number - 2**64)
 
 
-def whole_column(items: Sequence[object], attribute: str, absent: int = NONE) -> Ints:
-    get = attrgetter(attribute)
+def whole_column(values: Sequence[Any], absent: int = NONE) -> Ints:
+    """Packing takes half the time of numpy's own conversion."""
     try:
-        return np.fromiter(map(get, items), np.int64, len(items))
-    except (TypeError, ValueError, OverflowError):
-        return np.array([whole(get(item), absent) for item in items], np.int64)
+        return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
+    except struct.error:
+        return np.array([whole(value, absent) for value in values], np.int64)
+
+
+def float_column(values: Sequence[float | None]) -> Floats:
+    try:
+        return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values), np.float64)
+    except struct.error:
+        return np.array(values, np.float64)

@@ -1,9 +1,13 @@
 """What an event is, and where it ran. That is decided once per lane, not once per event."""
 
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
-from tracelens_mcp.engine.readers.pytorch.events import Label
+import numpy as np
+
+from tracelens_mcp.engine.readers.pytorch.events import Event, Label, RankArgs, decode_args, whole_column
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.tables import Interner
 
 
 class Role(IntEnum):
@@ -46,6 +50,7 @@ _FLOWS = {
     "async_cpu_to_gpu": Role.LAUNCH_FLOW,
     "async": Role.LAUNCH_FLOW,
 }
+_NOT_WORK = ("Trace", "overhead", "gpu_user_annotation")
 _OTHER_PHASES = {"i": Role.INSTANT, "I": Role.INSTANT, "M": Role.METADATA}
 
 
@@ -69,8 +74,57 @@ class Lane(NamedTuple):
         return _OTHER_PHASES.get(self.phase, Role.IGNORED)
 
     @property
+    def is_foreign(self) -> bool:
+        """Whether it holds spans of a kind that torch.profiler does not write."""
+        return self.phase in ("X", "B") and self.role == Role.IGNORED and self.category not in _NOT_WORK
+
+    @property
     def place(self) -> tuple[str, str]:
         return label(self.pid), label(self.tid)
+
+
+class Lanes:
+    """Numbers the lanes as they turn up. `all`, `roles` and `marks` are indexed by those numbers."""
+
+    def __init__(self) -> None:
+        self.all: list[Lane] = []
+        self.roles = np.empty(0, np.int8)
+        self.marks = np.empty(0, np.bool_)
+        """Whether a lane holds the begins or ends of spans."""
+        self._numbers = Interner[tuple[Any, ...]]()
+        self._has_ranks = False
+
+    def of(self, events: list[Event]) -> Ints:
+        numbers = self._numbers
+        lane = None if self._has_ranks else self._without_ranks(events)
+        if lane is None:
+            ranked = zip(events, decode_args(events, RankArgs), strict=True)
+            lane = whole_column([numbers[one.ph, one.cat, one.pid, one.tid, args.rank] for one, args in ranked])
+        if count := len(numbers) - len(self.all):
+            newest = reversed(numbers)
+            added = [Lane(*next(newest)) for _ in range(count)][::-1]
+            self.all += added
+            self.roles = np.append(self.roles, [new.role for new in added])
+            self.marks = np.append(self.marks, [new.phase in ("B", "E") for new in added])
+        return lane
+
+    def _without_ranks(self, events: list[Event]) -> Ints | None:
+        """None if the events turn out to carry ranks."""
+        numbers = self._numbers
+        found: list[int] = []
+        phase = category = pid = tid = number = cast(Any, None)
+        for event in events:
+            # Neighbours mostly share a lane, and comparing costs a third of hashing.
+            if event.ph != phase or event.tid != tid or event.cat != category or event.pid != pid:
+                phase, category, pid, tid = event.ph, event.cat, event.pid, event.tid
+                number = numbers[phase, category, pid, tid]
+            found.append(number)
+        lane = whole_column(found)
+        if len(numbers) > len(self.all):
+            # A merger stamps every event with its rank, so the first of each lane gives it away.
+            firsts = [events[row] for row in np.unique(lane, return_index=True)[1].tolist()]
+            self._has_ranks = any(args.rank is not None for args in decode_args(firsts, RankArgs))
+        return None if self._has_ranks else lane
 
 
 class Queue(NamedTuple):

@@ -24,8 +24,11 @@ def ranks_of_lanes(lanes: Sequence[Lane], used: Iterable[int]) -> list[int | Non
     if not merged:
         return [None] * len(lanes)
     # Events with no arguments, such as flows, go with their process.
-    by_process = {lane.place[0]: lane.rank for lane in lanes if lane.rank is not None}
-    return [by_process.get(lane.place[0]) if lane.rank is None else lane.rank for lane in lanes]
+    by_process: dict[str, int | None] = {}
+    for lane in lanes:
+        if lane.rank is not None and by_process.setdefault(label(lane.pid), lane.rank) != lane.rank:
+            by_process[label(lane.pid)] = None  # several ranks had this process id
+    return [by_process.get(label(lane.pid)) if lane.rank is None else lane.rank for lane in lanes]
 
 
 def number_threads(
