@@ -1,0 +1,1 @@
+"""From the evidence in a capture to ranked changes in the code."""

@@ -1,0 +1,150 @@
+"""Figures from AMD counters, by each architecture's own formulas."""
+
+from collections.abc import Mapping
+
+from tracelens_mcp.engine.kernel.capture import Capture
+from tracelens_mcp.engine.kernel.capture_commands import counter_command
+from tracelens_mcp.engine.kernel.figures import Figures, Readings
+from tracelens_mcp.engine.kernel.readers.devices import Gpu
+from tracelens_mcp.engine.kernel.records import ratio
+from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, SIMDS
+from tracelens_mcp.engine.results.counters import Compute, Lds, Memory, MissingCounters, Scratch
+
+Formula = Mapping[str, int]  # bytes for each count of a counter
+
+# A request is 64 bytes unless another counter says that it was shorter or longer.
+_CDNA2_READS: Formula = {"TCC_EA_RDREQ_sum": 64, "TCC_EA_RDREQ_32B_sum": -32}
+_CDNA3_READS: Formula = {"TCC_EA0_RDREQ_sum": 64, "TCC_EA0_RDREQ_32B_sum": -32, "TCC_BUBBLE_sum": 64}
+_CDNA4_READS: Formula = {"TCC_EA0_RDREQ_128B_sum": 128, "TCC_EA0_RDREQ_64B_sum": 64, "TCC_EA0_RDREQ_32B_sum": 32}
+_CDNA2_WRITES: Formula = {"TCC_EA_WRREQ_sum": 32, "TCC_EA_WRREQ_64B_sum": 32}
+_CDNA3_WRITES: Formula = {"TCC_EA0_WRREQ_sum": 32, "TCC_EA0_WRREQ_64B_sum": 32}
+_TRAFFIC = {
+    "gfx950": (_CDNA4_READS, _CDNA3_WRITES),
+    **dict.fromkeys(("gfx942", "gfx941", "gfx940"), (_CDNA3_READS, _CDNA3_WRITES)),
+    **dict.fromkeys(("gfx90a", "gfx908"), (_CDNA2_READS, _CDNA2_WRITES)),
+}
+_DERIVED_TRAFFIC: tuple[Formula, Formula] = ({"FETCH_SIZE": 1024}, {"WRITE_SIZE": 1024})
+_CUS_PER_DIE = {"gfx942": 38, "gfx950": 32}
+_FLOPS_PER_MOP = 512
+_CYCLES_PER_TICK = 4  # SQ_ACTIVE_INST_VALU counts every fourth cycle
+_INSTRUCTIONS = ("valu", "mfma", "salu", "vmem", "smem", "lds")
+
+
+def amd_figures(capture: Capture) -> Figures:
+    readings = Readings(capture.counters.values if capture.counters else {})
+    memory = _memory(capture, readings)
+    simd_cycles = _simd_cycles(capture, readings)
+    counts = {kind: readings.whole(f"SQ_INSTS_{kind.upper()}") for kind in _INSTRUCTIONS}
+    operations = [value for name, value in readings.values.items() if name.startswith("SQ_INSTS_VALU_MFMA_MOPS_")]
+    compute = Compute(
+        mfma_inst_frac=ratio(readings.get("SQ_INSTS_MFMA"), readings.get("SQ_INSTS_VALU")),
+        mfma_busy_pct=_first(
+            ratio(readings.get("SQ_VALU_MFMA_BUSY_CYCLES"), simd_cycles, 100), readings.get("MfmaUtil")
+        ),
+        matrix_flops=round(_FLOPS_PER_MOP * sum(operations)) if any(operations) or counts["mfma"] == 0 else None,
+        inst_counts={kind: count for kind, count in counts.items() if count is not None},
+    )
+    conflicts, active = readings.get("SQ_LDS_BANK_CONFLICT"), readings.get("SQ_LDS_IDX_ACTIVE")
+    lds = Lds(
+        bank_conflict_pct=_first(ratio(conflicts, active, 100), readings.get("LDSBankConflict")),
+        bank_conflict_cycles=readings.whole("SQ_LDS_BANK_CONFLICT"),
+        instructions=counts["lds"],
+    )
+    vector = ratio(readings.get("SQ_ACTIVE_INST_VALU"), simd_cycles, 100 * _CYCLES_PER_TICK)
+    figures = Figures(
+        memory=memory,
+        compute=compute,
+        lds=lds,
+        scratch=Scratch(bytes_per_thread=capture.launch.scratch_bytes),
+        memory_units={"HBM": memory.hbm_pct_of_peak, "memory unit": readings.get("MemUnitBusy")},
+        compute_units={"MFMA": compute.mfma_busy_pct, "VALU": _first(vector, readings.get("VALUBusy"))},
+        used=readings.used,
+    )
+    figures.missing = _missing(capture, Readings(readings.values), figures)
+    return figures
+
+
+def _memory(capture: Capture, readings: Readings) -> Memory:
+    own = _TRAFFIC.get(capture.gfx or "")
+    candidates = [*([own] if own else _TRAFFIC.values()), _DERIVED_TRAFFIC]
+    read = _first(*(_bytes(reads, readings) for reads, _ in candidates))
+    written = _first(*(_bytes(writes, readings) for _, writes in candidates))
+    calibrated = own is not None and _bytes(own[0], readings) is not None
+    time_ns = capture.counters.time_ns if capture.counters else None
+    rate = ratio(read + written, time_ns) if read is not None and written is not None else None
+    peak = capture.arch.peak_bandwidth_gb_per_s if capture.arch else None
+    peak = peak or (capture.device.peak_hbm_gbs if isinstance(capture.device, Gpu) else None)
+    hits, misses = readings.get("TCC_HIT_sum", "GL2C_HIT_sum"), readings.get("TCC_MISS_sum", "GL2C_MISS_sum")
+    hit_rate = ratio(hits, hits + misses, 100) if hits is not None and misses is not None else None
+    notes = {
+        "Read bytes are not by this GPU's own formula, and can be half the truth.": read is not None and not calibrated,
+        "The files have no usable timestamps, so there is no bandwidth.": read is not None and time_ns is None,
+        "The peak bandwidth is unknown: pass arch.": rate is not None and peak is None,
+        "Bytes are those crossing L2's far side, so Infinity Cache hits count.": bool(rate)
+        and own != _TRAFFIC["gfx90a"],
+    }
+    return Memory(
+        read_bytes=None if read is None else round(read),
+        write_bytes=None if written is None else round(written),
+        calibrated=calibrated,
+        achieved_hbm_gbs=rate,
+        peak_hbm_gbs=peak,
+        hbm_pct_of_peak=ratio(rate, peak, 100),
+        l2_hit_rate=_first(hit_rate, readings.get("L2CacheHit")),
+        partial_32b_frac=ratio(
+            readings.get("TCC_EA0_RDREQ_32B_sum", "TCC_EA_RDREQ_32B_sum"),
+            readings.get("TCC_EA0_RDREQ_sum", "TCC_EA_RDREQ_sum"),
+        ),
+        note=" ".join(note for note, applies in notes.items() if applies) or None,
+    )
+
+
+def _bytes(formula: Formula, readings: Readings) -> float | None:
+    terms = [size * count for name, size in formula.items() if (count := readings.get(name)) is not None]
+    return max(0.0, sum(terms)) if len(terms) == len(formula) else None
+
+
+def _simd_cycles(capture: Capture, readings: Readings) -> float | None:
+    """The cycles that all SIMDs together had. GRBM_GUI_ACTIVE is summed over the dies."""
+    active, units = readings.get("GRBM_GUI_ACTIVE"), capture.compute_units
+    if not (active and units and capture.gfx in AMD_TARGETS):
+        return None
+    dies = capture.device.dies if isinstance(capture.device, Gpu) else None
+    return SIMDS * units * active / (dies or max(1, round(units / _CUS_PER_DIE.get(capture.gfx or "", units))))
+
+
+def _missing(capture: Capture, readings: Readings, figures: Figures) -> list[MissingCounters]:
+    """A pass holds four TCC counters and eight SQ ones, so these are grouped to fit."""
+    reads, writes = _TRAFFIC.get(capture.gfx or "", _DERIVED_TRAFFIC)
+    cdna = capture.gfx in _TRAFFIC or (capture.gfx is None and readings.get("SQ_INST_CYCLES_VALU") is None)
+    memory, compute = figures.memory, figures.compute
+    first: dict[str, tuple[object, list[str]]] = {
+        "write_bytes": (memory.write_bytes, [*writes]),
+        "l2_hit_rate": (memory.l2_hit_rate, ["TCC_HIT_sum", "TCC_MISS_sum"] if cdna else ["L2CacheHit"]),
+        "bank_conflict_pct": (figures.lds.bank_conflict_pct, ["SQ_LDS_BANK_CONFLICT", "SQ_LDS_IDX_ACTIVE"] * cdna),
+        "mfma_inst_frac": (compute.mfma_inst_frac, ["SQ_INSTS_MFMA", "SQ_INSTS_VALU"] * cdna),
+        "mfma_busy_pct": (compute.mfma_busy_pct, ["SQ_VALU_MFMA_BUSY_CYCLES", "GRBM_GUI_ACTIVE"] * cdna),
+        "VALU utilisation": (figures.compute_units["VALU"], ["SQ_ACTIVE_INST_VALU", "GRBM_GUI_ACTIVE"] * cdna),
+    }
+    second: dict[str, tuple[object, list[str]]] = {"read_bytes": (None, [*reads])}
+    passes = []
+    for group in (first, second):
+        absent = {
+            figure: [name for name in needs if readings.get(name) is None]
+            for figure, (value, needs) in group.items()
+            if value is None
+        }
+        if lacking := [figure for figure, names in absent.items() if names]:
+            together = list(dict.fromkeys(name for figure in lacking for name in group[figure][1]))
+            passes.append(
+                MissingCounters(
+                    figures=lacking,
+                    counters=list(dict.fromkeys(name for names in absent.values() for name in names)),
+                    command=counter_command(capture.kernel, together, None, lacking[0].replace(" ", "_")),
+                )
+            )
+    return passes
+
+
+def _first(*values: float | None) -> float | None:
+    return next((value for value in values if value is not None), None)

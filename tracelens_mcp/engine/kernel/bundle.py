@@ -1,0 +1,153 @@
+"""Finding the files of a kernel capture: a flyprof bundle, a profiler's output folder, or one file."""
+
+import os
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.kernel.capture_commands import NCU_RAW_PAGE, NCU_SOURCE_PAGE
+from tracelens_mcp.engine.kernel.readers.listing import LISTING_NAME
+from tracelens_mcp.engine.kernel.readers.sheets import Sheet, SheetKind, open_sheet
+
+_DISPATCH_FOLDER = re.compile(r"ui_output(?:_agent_\d+_dispatch_(\d{1,18}))?.*")
+_TAG_HOLDERS = ("att", "att_viewer")
+_CONTEXT_KINDS = ("agents", "sysinfo", "kernel_trace")
+_CONTEXT_NAMES = ("agent_info.csv", "sysinfo.csv", "kernel_trace.csv")
+_TRACE_SUFFIXES = (".trace.json", ".json.gz", ".json.zst", ".xplane.pb", ".sqlite", ".nsys-rep")
+_NEVER_CAPTURES = ("_stats.csv", "_api_trace.csv")
+_MAX_DEPTH = 5
+_MAX_ENTRIES = 20_000
+
+
+@dataclass(frozen=True)
+class DispatchFolder:
+    path: Path
+
+    @property
+    def dispatch(self) -> int | None:
+        named = _DISPATCH_FOLDER.fullmatch(self.path.name)
+        return int(named[1]) if named and named[1] else None
+
+    @property
+    def tag(self) -> str | None:
+        return self.path.parent.name if self.path.parent.parent.name in _TAG_HOLDERS else None
+
+
+@dataclass
+class Bundle:
+    path: Path
+    home: Path
+    """The top of the bundle, which is above `path` if that is one of its parts."""
+    access: Access
+    folders: list[DispatchFolder] = field(default_factory=list)
+    sheets: list[Sheet] = field(default_factory=list)
+    holds_traces: bool = False
+    undecoded: bool = False
+
+    def of_kind(self, *kinds: SheetKind) -> list[Sheet]:
+        """Those of the first kind first."""
+        return [sheet for kind in kinds for sheet in self.sheets if sheet.kind == kind]
+
+    @property
+    def has_captures(self) -> bool:
+        return bool(self.folders) or any(sheet.kind not in _CONTEXT_KINDS for sheet in self.sheets)
+
+
+def is_bundle(path: str | Path, access: Access) -> bool:
+    """Whether a path holds captures of single kernels, and no framework trace."""
+    try:
+        target = access.readable(path)
+        bundle = _scan(target, access)
+    except TraceLensError:
+        return False
+    return target.suffix == ".ncu-rep" or (bundle.has_captures and not bundle.holds_traces)
+
+
+def open_bundle(path: str | Path, access: Access) -> Bundle:
+    bundle = _scan(access.readable(path), access)
+    if not bundle.has_captures:
+        raise _nothing_found(bundle)
+    if bundle.home != bundle.path:
+        _add_context(bundle)
+    return bundle
+
+
+def _scan(path: Path, access: Access) -> Bundle:
+    if path.name == LISTING_NAME:
+        path = path.parent
+    bundle = Bundle(path, _home(path), access)
+    if path.is_dir():
+        _walk(bundle)
+    elif not path.name.lower().endswith((".json", *_TRACE_SUFFIXES)) and (sheet := open_sheet(path)):
+        bundle.sheets.append(sheet)
+    return bundle
+
+
+def _home(path: Path) -> Path:
+    for holder in (path, *path.parents)[:3]:
+        if holder.name in _TAG_HOLDERS and path.is_dir():
+            return holder.parent
+    return path.parent if path.is_file() or _DISPATCH_FOLDER.fullmatch(path.name) else path
+
+
+def _walk(bundle: Bundle) -> None:
+    queue, seen = deque([(bundle.path, 0)]), 0
+    while queue and seen < _MAX_ENTRIES:
+        folder, depth = queue.popleft()
+        if _DISPATCH_FOLDER.fullmatch(folder.name) or os.path.isfile(folder / LISTING_NAME):  # noqa: PTH113
+            bundle.folders.append(DispatchFolder(folder))
+            continue
+        entries = _entries(folder, bundle.access)
+        seen += len(entries)
+        for entry in entries:
+            name = entry.name.lower()
+            if entry.is_dir():
+                queue.extend([(Path(entry.path), depth + 1)] if depth < _MAX_DEPTH else [])
+            elif name.endswith(".csv") and not name.endswith(_NEVER_CAPTURES):
+                bundle.sheets.extend(filter(None, [open_sheet(Path(entry.path))]))
+            bundle.holds_traces |= name.endswith(_TRACE_SUFFIXES)
+            bundle.undecoded |= name.endswith((".att", ".ncu-rep"))
+
+
+def _add_context(bundle: Bundle) -> None:
+    """The device and launch files that lie beside a part of a bundle."""
+    known = {sheet.path for sheet in bundle.sheets}
+    for folder in dict.fromkeys((bundle.path.parent, bundle.home, bundle.home / "compute_viewer")):
+        for entry in _entries(folder, bundle.access) if bundle.access.allows(folder) else ():
+            path = Path(entry.path)
+            sheet = open_sheet(path) if entry.name.endswith(_CONTEXT_NAMES) and entry.is_file() else None
+            if sheet and sheet.kind in _CONTEXT_KINDS and path not in known:
+                bundle.sheets.append(sheet)
+
+
+def _entries(folder: Path, access: Access) -> list[os.DirEntry[str]]:
+    """The files and folders that may be read, by name."""
+    try:
+        with os.scandir(folder) as listing:
+            plain = [entry for entry in listing if not entry.name.startswith(".") and _is_plain(entry)]
+    except OSError:
+        return []
+    allowed = (entry for entry in plain if not entry.is_symlink() or access.allows(entry.path))
+    return sorted(allowed, key=lambda entry: entry.name)
+
+
+def _is_plain(entry: os.DirEntry[str]) -> bool:
+    return os.path.isfile(entry) or os.path.isdir(entry)  # noqa: PTH112, PTH113 (these never raise)
+
+
+def _nothing_found(bundle: Bundle) -> TraceLensError:
+    if bundle.undecoded or bundle.path.suffix in (".ncu-rep", ".att"):
+        return TraceLensError(
+            "unsupported_format",
+            f"{bundle.path} is not decoded. Export an Nsight Compute report with `{NCU_RAW_PAGE}` and "
+            f"`{NCU_SOURCE_PAGE}`. For .att files, install the ROCprof trace decoder and capture again.",
+        )
+    return TraceLensError(
+        "unsupported_format",
+        f"{bundle.path} holds no kernel capture: no ui_output_* folder or code.json, no rocprofv3 or rocprof-compute "
+        "counter CSV (--output-format csv), and no Nsight Compute CSV. For a profiler trace use findings, which "
+        "gives the command that captures a kernel.",
+    )

@@ -1,0 +1,180 @@
+"""One kernel's capture: its instruction profile, counters, launch and GPU, as far as the bundle has them."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.hardware.catalog import load_arch, recognise
+from tracelens_mcp.engine.kernel.bundle import Bundle, open_bundle
+from tracelens_mcp.engine.kernel.capture_commands import Vendor, instruction_command, name_pattern
+from tracelens_mcp.engine.kernel.dispatches import CounterSet, choose_dispatches, counted_dispatches, traced_dispatches
+from tracelens_mcp.engine.kernel.isa import matrix_dtype
+from tracelens_mcp.engine.kernel.pick import DEFAULT_PICK, Pick
+from tracelens_mcp.engine.kernel.profiles import choose_profile, has_instructions, profile_from_metrics
+from tracelens_mcp.engine.kernel.readers.devices import gpu_of, gpus_near
+from tracelens_mcp.engine.kernel.readers.documents import Count, read_optional
+from tracelens_mcp.engine.kernel.records import Dispatch, Launch, Profile
+from tracelens_mcp.engine.results.capture import CaptureInfo
+from tracelens_mcp.engine.text import printable, shorten
+from tracelens_mcp.engine.trace.tables import Device
+
+
+@dataclass
+class Capture:
+    bundle: Bundle
+    kernel: str
+    vendor: Vendor
+    profile: Profile | None
+    counters: CounterSet | None
+    launch: Launch
+    device: Device | None
+    arch: Arch | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def gfx(self) -> str | None:
+        return (self.device and self.device.gfx) or (self.arch.gfx if self.arch else None)
+
+    @property
+    def compute_units(self) -> int | None:
+        return (self.device and self.device.compute_units) or (self.arch.compute_units if self.arch else None)
+
+    def stalls(self) -> Profile:
+        if self.profile is None:
+            raise TraceLensError(
+                "not_available",
+                f"{self.bundle.path} has counters but no stalls; counters reads it. For stalls by instruction run: "
+                + instruction_command(self.vendor, self.kernel, 0),
+            )
+        return self.profile
+
+    def info(self) -> CaptureInfo:
+        profile, device = self.profile, self.device
+        chip = device and (device.gfx or (device.compute_capability and f"CC {device.compute_capability}"))
+        return CaptureInfo(
+            kind=profile.kind if profile else "counters",
+            kernel=shorten(printable(self.kernel), 160),
+            tag=profile.tag if profile else None,
+            dispatch=profile.dispatch if profile else self.counters.dispatch if self.counters else None,
+            device=", ".join(filter(None, [device and device.name, chip])) or None,
+            arch=self.arch.name if self.arch else None,
+            dtype=_matrix_dtype(self),
+            shape=_problem_shape(self.bundle),
+            grid_threads=self.launch.grid_threads,
+            workgroup_size=self.launch.workgroup_size,
+        )
+
+
+def read_capture(
+    path: str | Path, access: Access, pick: Pick = DEFAULT_PICK, *, arch: str | None = None, by_counters: bool = False
+) -> Capture:
+    """`pick` chooses among the instruction profiles, or with `by_counters` among the counted dispatches."""
+    bundle, warnings = open_bundle(path, access), list[Notice]()
+    counted = counted_dispatches(bundle, pick.tag, warnings)
+    if counted and (by_counters or not has_instructions(bundle)):
+        capture = _led_by_counters(bundle, choose_dispatches(counted, _of_traced_kernel(bundle, counted, pick)))
+    elif has_instructions(bundle):
+        capture = _led_by_profile(bundle, choose_profile(bundle, pick), counted, pick.skip)
+    else:
+        raise TraceLensError(
+            "empty_trace",
+            f"{bundle.path} has a header but no dispatch. The profiler's kernel filter may have matched no launch.",
+        )
+    capture.arch = _arch(capture, arch)
+    capture.warnings += [notice for part in (capture.profile, capture.counters) if part for notice in part.warnings]
+    capture.warnings += warnings
+    return capture
+
+
+def _led_by_counters(bundle: Bundle, counters: CounterSet) -> Capture:
+    first = counters.chosen[0]
+    profile = profile_from_metrics(counters)
+    return Capture(bundle, first.kernel, first.vendor, profile, counters, first.launch, first.device)
+
+
+def _led_by_profile(bundle: Bundle, profile: Profile, counted: list[Dispatch], skip: int) -> Capture:
+    capture = Capture(bundle, profile.kernel, profile.vendor, profile, None, Launch(), None)
+    if own := _of_kernel(counted, profile.kernel):
+        same_run = [each for each in own if each.id == profile.dispatch and each.vendor == "nvidia"]
+        capture.counters = choose_dispatches(same_run, Pick()) if same_run else choose_dispatches(own, Pick(skip=skip))
+        capture.launch, capture.device = capture.counters.chosen[0].launch, capture.counters.chosen[0].device
+    if profile.vendor == "amd":
+        capture.device = gpu_of(gpus_near(profile.origin, bundle.sheets), None) or capture.device
+        launches = _of_kernel(traced_dispatches(bundle, profile.origin), profile.kernel) or own
+        capture.launch = _launch_of(profile, launches, several_tags=_has_several_tags(bundle, profile))
+    return capture
+
+
+def _of_traced_kernel(bundle: Bundle, counted: list[Dispatch], pick: Pick) -> Pick:
+    """A bundle with a thread trace is about that kernel, whatever else the counter passes saw."""
+    if not bundle.folders or pick.kernel is not None or pick.dispatch is not None:
+        return pick
+    try:
+        own = _of_kernel(counted, choose_profile(bundle, pick).kernel)
+    except TraceLensError:
+        return pick
+    return replace(pick, kernel=own[0].kernel) if own else pick
+
+
+def _of_kernel(dispatches: list[Dispatch], kernel: str) -> list[Dispatch]:
+    """Pages of one export can spell a name differently; a looser match counts only if it is the only one."""
+    names = {dispatch.kernel for dispatch in dispatches}
+    alike = [kernel] if kernel in names else [name for name in names if name_pattern(name) == name_pattern(kernel)]
+    return [dispatch for dispatch in dispatches if dispatch.kernel == alike[0]] if len(alike) == 1 else []
+
+
+def _launch_of(profile: Profile, launches: list[Dispatch], several_tags: bool) -> Launch:
+    """Another run's launches count only for the figures on which they all agree."""
+    for each in launches:
+        if each.id == profile.dispatch and each.origin.parent == profile.origin.parent:
+            return each.launch
+    seen = [vars(launch) for launch in {each.launch for each in launches}]
+    agreed = {name: seen[0][name] for name in vars(Launch()) if len({launch[name] for launch in seen}) == 1}
+    return Launch(**agreed | ({"grid_threads": None} if several_tags else {}))
+
+
+def _has_several_tags(bundle: Bundle, profile: Profile) -> bool:
+    """Tags are different problem sizes, and nothing says which of them another run used."""
+    holder = profile.origin.parent.parent
+    return profile.tag is not None and bundle.access.allows(holder) and sum(1 for _ in holder.glob("*/")) > 1
+
+
+def _arch(capture: Capture, name: str | None) -> Arch | None:
+    if name is None:
+        return recognise(capture.device) if capture.device else None
+    arch = load_arch(name, capture.bundle.access)
+    recorded = capture.device and capture.device.gfx
+    if (arch.vendor and arch.vendor != capture.vendor) or (recorded and arch.gfx and recorded != arch.gfx):
+        raise TraceLensError(
+            "bad_argument", f"The capture is from {recorded or capture.vendor}, not {arch.name}. Correct or omit arch."
+        )
+    return arch
+
+
+def _matrix_dtype(capture: Capture) -> str | None:
+    uses: Counter[str | None] = Counter()
+    for instruction in capture.profile.instructions if capture.profile else ():
+        uses[matrix_dtype(instruction)] += instruction.hit or instruction.latency
+    return next((dtype for dtype, count in uses.most_common() if dtype and count), None)
+
+
+class _Shape(msgspec.Struct):
+    M: Count
+    N: Count
+    K: Count
+
+
+class _TileFile(msgspec.Struct):
+    shape: _Shape
+
+
+def _problem_shape(bundle: Bundle) -> list[int] | None:
+    """No profiler knows it, but flyprof saves it with its tile estimate."""
+    path = bundle.home / "tile.json"
+    saved = read_optional(path, _TileFile, bundle.access) if bundle.access.allows(path) else None
+    return [saved.shape.M, saved.shape.N, saved.shape.K] if saved else None

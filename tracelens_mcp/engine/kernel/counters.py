@@ -1,0 +1,108 @@
+"""What bounds a kernel, by its hardware counters."""
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.kernel.advice.rules import recommend
+from tracelens_mcp.engine.kernel.advice.signals import read_signals
+from tracelens_mcp.engine.kernel.capture import Capture
+from tracelens_mcp.engine.kernel.capture_commands import instruction_command
+from tracelens_mcp.engine.kernel.dispatches import CounterSet, by_kernel
+from tracelens_mcp.engine.kernel.records import Dispatch, ratio
+from tracelens_mcp.engine.results.capture import Language
+from tracelens_mcp.engine.results.counters import Counters, DispatchRow, KernelRow, VendorRule
+from tracelens_mcp.engine.text import printable, shorten
+
+_FEW_COUNTERS = 24
+_RULES = 3
+
+
+def counters(capture: Capture, *, limit: int = 10, language: Language | None = None) -> Counters:
+    """`limit` bounds the lists of kernels and dispatches."""
+    signals, counted = read_signals(capture, language), capture.counters
+    figures, info = signals.figures, capture.info()
+    kernels = by_kernel(counted.everything) if counted else []
+    own = next((group for group in kernels if counted and group[0].kernel == counted.chosen[0].kernel), [])
+    time_ns = counted.time_ns if counted else None
+    raw = counted.values if counted and len(counted.values) <= _FEW_COUNTERS else figures.used
+    return Counters(
+        capture=info,
+        kernel=info.kernel,
+        dispatches=len(counted.chosen) if counted else 0,
+        time_us=ratio(time_ns, 1e3),
+        time_s_per_call=ratio(time_ns, 1e9),
+        roofline=signals.roofline,
+        memory=figures.memory,
+        compute=figures.compute,
+        lds=figures.lds,
+        scratch=figures.scratch,
+        occupancy=signals.occupancy,
+        missing=figures.missing,
+        recommendations=recommend(signals),
+        nsight_rules=_vendor_rules(counted.chosen[0]) if counted else [],
+        dispatch_list=_dispatch_rows(own, counted, limit) if counted else [],
+        total_dispatches=len(own),
+        kernels=[_kernel_row(group) for group in kernels[:limit]],
+        total_kernels=len(kernels),
+        counters_raw={shorten(printable(name), 80): _plain(value) for name, value in raw.items()},
+        warnings=_warnings(capture, figures.memory.hbm_pct_of_peak),
+        next=_next(capture, bool(figures.missing) and signals.roofline.confidence in (None, "low")),
+    )
+
+
+def _dispatch_rows(own: list[Dispatch], counted: CounterSet, limit: int) -> list[DispatchRow]:
+    used = {id(dispatch) for dispatch in counted.chosen}
+    return [
+        DispatchRow(
+            dispatch=each.id,
+            time_us=ratio(each.time_ns, 1e3),
+            grid_threads=each.launch.grid_threads,
+            used=id(each) in used,
+        )
+        for each in own[:limit]
+    ]
+
+
+def _kernel_row(group: list[Dispatch]) -> KernelRow:
+    times = [dispatch.time_ns for dispatch in group if dispatch.time_ns]
+    return KernelRow(
+        kernel=shorten(printable(group[0].kernel), 90),
+        dispatches=len(group),
+        first_dispatch=group[0].id,
+        time_us=sum(times) / 1e3 if len(times) == len(group) else None,
+    )
+
+
+def _vendor_rules(dispatch: Dispatch) -> list[VendorRule]:
+    scored = sorted((rule for rule in dispatch.rules if rule.speedup_pct), key=lambda rule: -(rule.speedup_pct or 0))
+    return [
+        VendorRule(
+            rule=shorten(printable(rule.name), 60),
+            description=shorten(printable(rule.description), 220),
+            estimated_speedup_pct=rule.speedup_pct,
+        )
+        for rule in scored[:_RULES]
+    ]
+
+
+def _plain(value: float) -> int | float:
+    return int(value) if value.is_integer() else round(value, 3)
+
+
+def _warnings(capture: Capture, hbm_pct: float | None) -> list[Notice]:
+    # What a page lacks in stalls does not weaken its counters.
+    warnings = [notice for notice in capture.warnings if notice.code not in ("no_instructions", "partial_stalls")]
+    if capture.counters is None:
+        warnings.append(Notice("no_counters", "The bundle has no counters for this kernel; missing has the commands."))
+    if capture.vendor == "amd" and capture.gfx is None:
+        message = "No agent_info.csv or sysinfo.csv names the GPU, so limits and peaks are null. Pass arch."
+        warnings.append(Notice("unknown_arch", message))
+    if hbm_pct and hbm_pct > 100:
+        warnings.append(Notice("above_peak", "Traffic passes the HBM peak, so a cache behind L2 served part of it."))
+    return warnings
+
+
+def _next(capture: Capture, undecided: bool) -> str:
+    if undecided:
+        return "Run the commands in missing, then counters again on the folder that holds all passes."
+    if capture.profile or capture.bundle.folders:
+        return "bubbles shows where the waves stall."
+    return f"For stalls by instruction run {instruction_command(capture.vendor, capture.kernel, 0)}, then bubbles."

@@ -1,0 +1,157 @@
+"""Merging counter passes, and choosing the dispatches that a question is about."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, median
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.kernel.bundle import Bundle
+from tracelens_mcp.engine.kernel.pick import Pick, listed, not_among
+from tracelens_mcp.engine.kernel.readers.nsight_dispatches import read_launches
+from tracelens_mcp.engine.kernel.readers.rocprof_dispatches import read_dispatches
+from tracelens_mcp.engine.kernel.readers.sheets import Sheet
+from tracelens_mcp.engine.kernel.records import Dispatch
+from tracelens_mcp.engine.text import duration, plural
+
+_MERGED_PASSES = "pmc_perf.csv"
+_RUNTIME_KERNEL = "__amd_rocclr_"
+_WARM_UP_RATIO = 1.25
+
+
+@dataclass(frozen=True)
+class CounterSet:
+    chosen: list[Dispatch]
+    """Of one kernel and one launch size."""
+    everything: list[Dispatch]
+    warnings: list[Notice]
+
+    @cached_property
+    def values(self) -> dict[str, float]:
+        """Each counter's mean over the dispatches that have it."""
+        readings = defaultdict(list)
+        for dispatch in self.chosen:
+            for name, value in dispatch.values.items():
+                readings[name].append(value)
+        return {name: fmean(values) for name, values in readings.items()}
+
+    @property
+    def times_ns(self) -> list[float]:
+        return [dispatch.time_ns for dispatch in self.chosen if dispatch.time_ns]
+
+    @property
+    def time_ns(self) -> float | None:
+        return fmean(self.times_ns) if self.times_ns else None
+
+    @property
+    def dispatch(self) -> int | None:
+        return self.chosen[0].id if len(self.chosen) == 1 else None
+
+
+def counted_dispatches(bundle: Bundle, tag: str | None, warnings: list[Notice]) -> list[Dispatch]:
+    """Every dispatch with counters, the passes of each merged into one."""
+    # Raw pages come before details pages, which round their figures.
+    sheets = bundle.of_kind("counter_rows", "counter_columns", "nsight_raw", "nsight_details")
+    workloads = {sheet.path.parent for sheet in sheets if sheet.path.name == _MERGED_PASSES}
+    sheets = [sheet for sheet in sheets if sheet.path.name == _MERGED_PASSES or not workloads & {*sheet.path.parents}]
+    sheets = [sheet for sheet in sheets if tag in sheet.path.relative_to(bundle.home).parts] or sheets
+    groups: dict[tuple[object, ...], list[Dispatch]] = {}
+    for sheet in sheets:
+        for shape, incoming in _by_shape(_read(sheet, bundle, warnings)).items():
+            _merge(groups.setdefault(shape, []), incoming)
+    return [dispatch for group in groups.values() for dispatch in group]
+
+
+def traced_dispatches(bundle: Bundle, origin: Path) -> list[Dispatch]:
+    """The launches in the kernel trace whose path is most like `origin`."""
+    traces = bundle.of_kind("kernel_trace")
+    nearest = max(traces, key=lambda sheet: len(os.path.commonprefix([str(sheet.path), str(origin)])), default=None)
+    return read_dispatches(nearest, bundle.sheets, []) if nearest else []
+
+
+def choose_dispatches(everything: list[Dispatch], pick: Pick) -> CounterSet:
+    warnings: list[Notice] = []
+    kernels = pick.kernels(dispatch.kernel for dispatch in everything)
+    matching = [dispatch for dispatch in everything if dispatch.kernel in set(kernels)]
+    if pick.dispatch is not None:
+        ids = sorted(dispatch.id for dispatch in matching)
+        if not (matching := [dispatch for dispatch in matching if dispatch.id == pick.dispatch]):
+            raise not_among("dispatch", pick.dispatch, ids)
+    chosen, *other_kernels = by_kernel(matching)
+    if other_kernels:
+        message = f"{len(other_kernels) + 1} kernels fit, and this one took longest. kernel or dispatch picks another."
+        warnings.append(Notice("several_kernels", message))
+    if pick.dispatch is None:
+        if pick.skip >= len(chosen):
+            raise TraceLensError(
+                "bad_argument", f"skip leaves none of the kernel's {len(chosen)} dispatches. Lower it."
+            )
+        chosen = chosen[pick.skip :]
+    chosen, *other_shapes = sorted(_by_shape(chosen).values(), key=_weight, reverse=True)
+    if other_shapes:
+        left_out = plural(sum(map(len, other_shapes)), "dispatch", "dispatches")
+        message = f"The figures leave out {left_out} of another launch size or run. dispatch picks one."
+        warnings.append(Notice("several_launch_sizes", message))
+    return CounterSet(chosen, everything, warnings + _spread_warnings(chosen))
+
+
+def by_kernel(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+    """Longest in all first, but the runtime's own copy kernels last."""
+    groups = defaultdict(list)
+    for dispatch in sorted(dispatches, key=lambda dispatch: dispatch.id):
+        groups[dispatch.kernel].append(dispatch)
+    return sorted(
+        groups.values(), key=lambda group: (_RUNTIME_KERNEL not in group[0].kernel, _weight(group)), reverse=True
+    )
+
+
+def _weight(dispatches: Sequence[Dispatch]) -> tuple[float, int]:
+    return sum(dispatch.time_ns or 0 for dispatch in dispatches), len(dispatches)
+
+
+def _read(sheet: Sheet, bundle: Bundle, warnings: list[Notice]) -> list[Dispatch]:
+    return read_launches(sheet) if sheet.kind.startswith("nsight") else read_dispatches(sheet, bundle.sheets, warnings)
+
+
+def _by_shape(dispatches: Sequence[Dispatch]) -> dict[tuple[object, ...], list[Dispatch]]:
+    groups = defaultdict(list)
+    for each in dispatches:
+        chip = each.device and each.device.gfx
+        groups[each.kernel, each.launch.grid_threads, each.launch.workgroup_size, each.process, chip].append(each)
+    return dict(groups)
+
+
+def _merge(merged: list[Dispatch], incoming: list[Dispatch]) -> None:
+    """A pass is another run of the program: its launches pair by id where the ids agree, else in order."""
+    partners = merged
+    if incoming[0].vendor == "amd":  # the same counters again are another process, not another pass
+        partners = [dispatch for dispatch in merged if not incoming[0].values.keys() <= dispatch.values.keys()]
+    ids, own_ids = {dispatch.id for dispatch in partners}, {dispatch.id for dispatch in incoming}
+    by_id = ids <= own_ids or own_ids <= ids
+    lookup = {dispatch.id if by_id else place: dispatch for place, dispatch in reversed(list(enumerate(partners)))}
+    for place, dispatch in enumerate(incoming):
+        if partner := lookup.pop(dispatch.id if by_id else place, None):
+            partner.values = dispatch.values | partner.values
+            partner.rules = partner.rules or dispatch.rules
+            partner.time_ns = partner.time_ns or dispatch.time_ns
+        else:
+            merged.append(dispatch)
+
+
+def _spread_warnings(chosen: list[Dispatch]) -> list[Notice]:
+    warnings = []
+    if len({dispatch.id for dispatch in chosen}) < len(chosen):
+        files = listed(dict.fromkeys(dispatch.origin.name for dispatch in chosen))
+        warnings.append(Notice("several_runs", f"The mean covers several runs or processes ({files}). Pass one file."))
+    first, *rest = (dispatch.time_ns for dispatch in chosen)
+    later = [time for time in rest if time]
+    if first and later and first > _WARM_UP_RATIO * median(later):
+        message = (
+            f"The first dispatch took {duration(first / 1000)} and the later ones {duration(median(later) / 1000)}. "
+            "Raise skip to leave it out of counters."
+        )
+        warnings.append(Notice("warm_up", message))
+    return warnings

@@ -1,0 +1,97 @@
+"""How many waves a captured kernel may have on a CU, what limits them, and how many it had."""
+
+from tracelens_mcp.engine.kernel import nsight_names as names
+from tracelens_mcp.engine.kernel.capture import Capture
+from tracelens_mcp.engine.kernel.isa import registers_used
+from tracelens_mcp.engine.kernel.records import Launch, ratio
+from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, Target, allocated_vgprs, fit
+from tracelens_mcp.engine.results.capture import Occupancy
+
+_NSIGHT_LIMITERS = {"registers": "registers", "shared_mem": "shared memory", "barriers": "barriers", "blocks": "blocks"}
+_WARP = 32
+_CYCLES_PER_TICK = 4  # SQ_WAVE_CYCLES counts every fourth cycle
+
+
+def occupancy(capture: Capture) -> Occupancy:
+    return _nvidia(capture) if capture.vendor == "nvidia" else _amd(capture)
+
+
+def _amd(capture: Capture) -> Occupancy:
+    launch, profile, target = capture.launch, capture.profile, AMD_TARGETS.get(capture.gfx or "")
+    values = capture.counters.values if capture.counters else {}
+    residency = profile.residency if profile else None
+    notes: list[str] = []
+    alloc, lds = _vgpr_alloc(capture, notes) if target else None, launch.lds_bytes
+    if lds == 0 and _uses_lds(capture):
+        lds = None
+        notes.append("The kernel uses LDS but the launch reports none, as dynamic LDS does: waves_per_cu ignores it.")
+    fitted = None
+    if target is None:
+        notes.append(f"The limits of {capture.gfx} are not modelled." if capture.gfx else "Pass arch for the limit.")
+    elif alloc and launch.workgroup_size:
+        fitted = fit(target, alloc, launch.workgroup_size, lds or 0, launch.sgprs or 0)
+    else:
+        notes.append("The limit needs the launch's workgroup size and LDS: add --kernel-trace.")
+    counted = values.get("SQ_WAVES", values.get("Wavefronts"))
+    waves = round(counted) if counted is not None else _grid_waves(launch, target.lanes) if target else None
+    return Occupancy(
+        waves_per_cu=fitted.waves_per_cu if fitted else None,
+        occupancy_pct=100 * fitted.waves_per_cu / target.waves_per_cu if fitted and target else None,
+        binding_limiter=fitted.limiter if fitted else None,
+        vgpr_alloc=alloc,
+        lds_bytes=lds,
+        mean_waves=residency.mean if residency else _mean_waves(values, target),
+        peak_waves=residency.peak if residency else None,
+        waves_dispatched=waves,
+        grid_waves_per_cu=ratio(waves, capture.compute_units),
+        note=" ".join(notes) or None,
+    )
+
+
+def _vgpr_alloc(capture: Capture, notes: list[str]) -> int | None:
+    launch = capture.launch
+    if capture.profile and capture.profile.origin.is_dir():  # only a whole listing shows every register
+        return allocated_vgprs(*registers_used(capture.profile.instructions))
+    if launch.vgprs is None:
+        return None
+    if capture.gfx == "gfx950" and not launch.accum_vgprs:
+        notes.append(f"rocprofv3 reports half the registers on gfx950 (ROCm 7.2), so its {launch.vgprs} is doubled.")
+        return allocated_vgprs(2 * launch.vgprs)
+    return allocated_vgprs(launch.vgprs, launch.accum_vgprs or 0)
+
+
+def _uses_lds(capture: Capture) -> bool:
+    if capture.profile:  # shuffles go through the LDS unit but allocate none
+        return any(each.text.startswith(("ds_read", "ds_write")) for each in capture.profile.instructions)
+    return bool(capture.counters and capture.counters.values.get("SQ_INSTS_LDS"))
+
+
+def _mean_waves(values: dict[str, float], target: Target | None) -> float | None:
+    mean = ratio(values.get("SQ_WAVE_CYCLES"), values.get("SQ_BUSY_CU_CYCLES"), _CYCLES_PER_TICK)
+    return mean if mean and target and mean <= target.waves_per_cu else values.get("MeanOccupancyPerActiveCU")
+
+
+def _grid_waves(launch: Launch, lanes: int) -> int | None:
+    if not (launch.grid_threads and launch.workgroup_size):
+        return None
+    return -(-launch.grid_threads // launch.workgroup_size) * -(-launch.workgroup_size // lanes)
+
+
+def _nvidia(capture: Capture) -> Occupancy:
+    """Nsight has worked out each limit, in blocks."""
+    launch, values = capture.launch, capture.counters.values if capture.counters else {}
+    limits = {name: values.get(names.BLOCK_LIMIT + name) for name in ("warps", *_NSIGHT_LIMITERS)}
+    blocks = min((limit for limit in limits.values() if limit is not None), default=None)
+    binding = [label for name, label in _NSIGHT_LIMITERS.items() if limits[name] == blocks]
+    allowed, waves = values.get(names.ALLOWED_WARPS), _grid_waves(launch, _WARP)
+    return Occupancy(
+        waves_per_cu=None if allowed is None else round(allowed),
+        occupancy_pct=values.get(names.ALLOWED_OCCUPANCY_PCT),
+        binding_limiter=None if blocks is None else "hardware" if limits["warps"] == blocks else " and ".join(binding),
+        vgpr_alloc=launch.vgprs and allocated_vgprs(launch.vgprs),
+        lds_bytes=launch.lds_bytes,
+        mean_waves=values.get(names.ACHIEVED_WARPS),
+        waves_dispatched=waves,
+        grid_waves_per_cu=ratio(waves, capture.compute_units),
+        note="It needs the Occupancy section, on the raw or details page." if blocks is None else None,
+    )

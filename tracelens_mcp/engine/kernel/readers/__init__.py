@@ -1,0 +1,1 @@
+"""One module per kind of file in a kernel capture. Format quirks end here."""

@@ -1,0 +1,62 @@
+"""The GPU of an AMD capture, from rocprofv3's agent list or rocprof-compute's system file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelens_mcp.engine.kernel.readers.sheets import Sheet
+from tracelens_mcp.engine.text import printable, shorten
+from tracelens_mcp.engine.trace.tables import Device
+
+
+@dataclass(frozen=True)
+class Gpu(Device):
+    dies: int | None = None
+    """XCDs: chip-wide cycle counters are summed over them."""
+    peak_hbm_gbs: float | None = None
+
+
+def gpus_near(origin: Path, sheets: Sequence[Sheet]) -> dict[int, Gpu]:
+    """The GPUs, by agent number, in the device file whose path is most like `origin`."""
+    listing = [sheet for sheet in sheets if sheet.kind in ("agents", "sysinfo")]
+    if not listing:
+        return {}
+    sheet = max(listing, key=lambda sheet: len(os.path.commonprefix([str(sheet.path), str(origin)])))
+    read = _agent if sheet.kind == "agents" else _system
+    gpus = (read(sheet, record) for record in sheet.records() if record.get("agent_type", "GPU").upper() == "GPU")
+    return {gpu.id: gpu for gpu in gpus}
+
+
+def gpu_of(gpus: dict[int, Gpu], agent: int | None) -> Gpu | None:
+    """Agents are numbered in several ways, so the number only matters in a machine with different GPUs."""
+    if len({(gpu.gfx, gpu.compute_units) for gpu in gpus.values()}) == 1:
+        return next(iter(gpus.values()))
+    return None if agent is None else gpus.get(agent)
+
+
+def device_text(text: str | None) -> str | None:
+    return shorten(printable(text), 60) if text else None
+
+
+def _agent(sheet: Sheet, record: dict[str, str]) -> Gpu:
+    return Gpu(
+        id=sheet.whole(record.get("logical_node_id") or record.get("node_id")) or 0,
+        name=device_text(record.get("product_name")),
+        gfx=device_text(record.get("name", "").lower()),
+        compute_units=sheet.whole(record.get("cu_count")),
+        clock_mhz=sheet.whole(record.get("max_engine_clk_fcompute")),
+        dies=sheet.whole(record.get("num_xcc")),
+    )
+
+
+def _system(sheet: Sheet, record: dict[str, str]) -> Gpu:
+    return Gpu(
+        id=0,
+        name=device_text(record.get("gpu_model")),
+        gfx=device_text(record.get("gpu_arch", "").lower()),
+        compute_units=sheet.whole(record.get("cu_per_gpu")),
+        clock_mhz=sheet.whole(record.get("max_sclk")),
+        dies=sheet.whole(record.get("num_xcd")),
+        peak_hbm_gbs=sheet.number(record.get("hbm_bw")),
+    )

@@ -1,0 +1,80 @@
+"""`code.json`: the instructions of a thread trace or of decoded PC samples, with their totals."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.kernel.capture_commands import plain_name
+from tracelens_mcp.engine.kernel.isa import amd_class
+from tracelens_mcp.engine.kernel.readers.documents import Count, read_document
+from tracelens_mcp.engine.kernel.records import Instruction
+
+LISTING_NAME = "code.json"
+SAMPLE_REASONS = (
+    "none", "no_instruction", "alu_dependency", "waitcnt", "internal", "barrier", "lost_arbitration", "pipe_stall",
+    "other", "sleep",
+)  # fmt: skip
+
+
+class _Row(msgspec.Struct, array_like=True, gc=False):
+    text: str
+    unused: msgspec.Raw
+    code_line: Count
+    source: str | None
+    code_object: msgspec.Raw
+    address: Annotated[int, msgspec.Meta(ge=0)] | None
+    hit: Count
+    latency: Count
+    stall: Count
+    idle: Count = 0
+    issued: Count = 0
+    stalled: Count = 0
+    reasons: list[Count] | None = None
+
+
+class _Listing(msgspec.Struct):
+    code: list[_Row] | None
+
+
+@dataclass
+class Function:
+    name: str
+    instructions: list[Instruction] = field(default_factory=list)
+
+    @property
+    def latency(self) -> int:
+        return sum(instruction.latency for instruction in self.instructions)
+
+
+def read_listing(folder: Path, access: Access) -> tuple[list[Function], bool]:
+    """The functions that ran, busiest first, and whether their figures count PC samples."""
+    rows = read_document(folder / LISTING_NAME, _Listing, access).code or []
+    sampled = not any(row.hit for row in rows) and any(row.issued or row.stalled for row in rows)
+    functions = [Function("unnamed kernel")]
+    for row in rows:
+        if row.text.startswith(";"):
+            functions.append(Function(plain_name(row.source or row.text[1:])))  # the source column demangles it
+        else:
+            functions[-1].instructions.append(_sampled(row) if sampled else _traced(row))
+    ran = [function for function in functions if function.latency]
+    return sorted(ran, key=lambda function: -function.latency), sampled
+
+
+def _traced(row: _Row) -> Instruction:
+    text = row.text.strip()
+    latency = max(row.latency, row.stall)
+    return Instruction(
+        row.code_line, text, amd_class(text), row.source or "", row.address, row.hit, latency, row.stall, row.idle
+    )
+
+
+def _sampled(row: _Row) -> Instruction:
+    text = row.text.strip()
+    reasons = {reason: count for reason, count in zip(SAMPLE_REASONS, row.reasons or (), strict=False) if count}
+    samples = row.issued + row.stalled
+    return Instruction(
+        row.code_line, text, amd_class(text), row.source or "", row.address, None, samples, row.stalled, None, reasons
+    )

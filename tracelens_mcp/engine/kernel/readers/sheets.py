@@ -1,0 +1,138 @@
+"""CSV files as profilers, shells and spreadsheets leave them, told apart by their headers."""
+
+import codecs
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from tracelens_mcp.engine.errors import TraceLensError
+
+SheetKind = Literal[
+    "counter_rows", "counter_columns", "pc_samples", "nsight_details", "nsight_raw", "nsight_source", "agents",
+    "sysinfo", "kernel_trace",
+]  # fmt: skip
+
+COUNTER_COLUMN = re.compile(r"(?i)(sqc?|tc[acp]|t[ad]|grbm|spi|cp[cf]|gl[12]c)_|(fetch|write)_size$")
+
+_HEAD_BYTES = 2**20  # the profiled program's own output can come before the header
+_HEADER_WORD = re.compile(r"kernel.?name|source|agent.type|gpu.arch|sample.timestamp")
+_MAX_CANDIDATES = 200
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_GROUPING = re.compile(r"(?<=\d)[,'\u2019 \u00a0\u202f](?=\d{3}(?!\d))")
+_DECIMAL = re.compile(r"\d[\d., ]*?([.,])(\d{1,2}|\d{4,})([eE][-+]?\d+)?")
+_LARGEST, _SMALLEST = 1e24, 1e-12  # keeps every ratio of two figures finite
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    kind: SheetKind
+    encoding: str
+    delimiter: str
+    header_line: int
+
+    def rows(self, from_header: bool = True) -> Iterator[list[str]]:
+        """Rows with any content, their cells stripped."""
+        with reading(self.path), self.path.open(encoding=self.encoding, errors="replace") as file:
+            lines = itertools.islice(file, self.header_line if from_header else 0, None)
+            kept = (line for line in lines if not line.startswith("=="))  # ncu's own messages
+            for row in csv.reader(kept, delimiter=self.delimiter, skipinitialspace=True):
+                if any(cells := [cell.strip() for cell in row]):
+                    yield cells
+
+    def records(self) -> Iterator[dict[str, str]]:
+        """Rows by `column_key`. A short row lacks its last keys."""
+        rows = self.rows()
+        header = next(rows, [])
+        keys = [column_key(name) for name in header]
+        return (dict(zip(keys, row, strict=False)) for row in rows if row != header)
+
+    def number(self, text: str | None) -> float | None:
+        """A count or a measure; None for anything else, such as `n/a`."""
+        if not text:
+            return None
+        if not text.isdecimal():
+            text = text.partition(" (")[0].removesuffix("%").strip()  # ncu can list instances after the total
+            if self._decimal_comma:
+                text = re.sub(r"\.(?=\d{3}(?!\d))", "", text).replace(",", ".")
+            text = _GROUPING.sub("", text)
+        if not _NUMBER.fullmatch(text) or (value := float(text)) > _LARGEST:
+            return None
+        return value if value >= _SMALLEST else 0.0
+
+    def whole(self, text: str | None) -> int | None:
+        if text and text.isascii() and text.isdecimal() and len(text) < 24:
+            return int(text)  # a timestamp has more digits than a float keeps
+        value = self.number(text)
+        return None if value is None else round(value)
+
+    @cached_property
+    def _decimal_comma(self) -> bool:
+        """ncu and spreadsheets follow the locale. Only a mark that cannot be grouping thousands is evidence."""
+        cells = itertools.chain.from_iterable(itertools.islice(self.rows(), 200))
+        marks = [found[1] for cell in cells if len(cell) < 40 and (found := _DECIMAL.fullmatch(cell))]
+        return marks.count(",") > marks.count(".") or (not marks and self.delimiter == ";")
+
+
+def column_key(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def open_sheet(path: Path) -> Sheet | None:
+    """None if the file has no header that a kernel profiler writes."""
+    with reading(path), path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    encoding = encoding_of(head)
+    lines = re.split(r"\r\n?|\n", head.decode(encoding, errors="replace").lower())
+    candidates = ((index, line) for index, line in enumerate(lines) if _HEADER_WORD.search(line))
+    for index, line in itertools.islice(candidates, _MAX_CANDIDATES):
+        delimiter = max(",;\t|", key=line.count)
+        if kind := _kind([column_key(cell.strip(' "')) for cell in line.split(delimiter)]):
+            return Sheet(path, kind, encoding, delimiter, index)
+    return None
+
+
+def encoding_of(head: bytes) -> str:
+    """PowerShell redirects output as UTF-16."""
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TraceLensError("not_allowed", f"Cannot read {path}: {error.strerror}. Check its mode.") from None
+    except (csv.Error, UnicodeError) as error:
+        raise damaged(path, str(error)) from None
+
+
+def damaged(path: Path, problem: str) -> TraceLensError:
+    return TraceLensError("corrupt_trace", f"{path} is damaged: {problem}. Copy or export it again.")
+
+
+def _kind(columns: Sequence[str]) -> SheetKind | None:
+    names = set(columns)
+    if {"kernel_name", "counter_name", "counter_value"} <= names:
+        return "counter_rows"
+    if {"id", "kernel_name", "metric_name", "metric_value"} <= names:
+        return "nsight_details"
+    if {"id", "kernel_name"} <= names and any("__" in name for name in names):
+        return "nsight_raw"
+    if {"source", "address"} <= names or ("source" in names and "#_samples" in names):
+        return "nsight_source"
+    if {"sample_timestamp", "instruction"} <= names:
+        return "pc_samples"
+    if names & {"kernel_name", "kernelname"} and any(map(COUNTER_COLUMN.match, names)):
+        return "counter_columns"
+    if {"kind", "kernel_name", "dispatch_id"} <= names:
+        return "kernel_trace"
+    if {"agent_type", "name"} <= names:
+        return "agents"
+    return "sysinfo" if "gpu_arch" in names else None

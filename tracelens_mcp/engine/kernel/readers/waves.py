@@ -1,0 +1,121 @@
+"""The wave files and `occupancy.json` of a thread trace, reduced to what the analyses need."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.kernel.isa import writes_memory
+from tracelens_mcp.engine.kernel.readers.documents import Count, read_optional
+from tracelens_mcp.engine.kernel.readers.sheets import reading
+from tracelens_mcp.engine.kernel.records import Instruction, Residency, Waves
+from tracelens_mcp.engine.kernel.waits import replay_counters
+from tracelens_mcp.engine.text import plural
+
+OCCUPANCY_NAME = "occupancy.json"
+WAVE_NAME = re.compile(r"se\d+_sm\d+_sl\d+_wv\d+\.json")
+_EARLY_EXIT_SHARE = 0.25  # of the listing
+
+
+class _Step(msgspec.Struct, array_like=True, gc=False):
+    clock: int
+    kind: int
+    stall: int
+    latency: int
+    code_line: int
+
+
+class _Producer(msgspec.Struct, array_like=True, gc=False):
+    code_line: int
+
+
+class _Wave(msgspec.Struct):
+    begin: Count
+    end: Count
+    instructions: list[_Step] | None = None
+    waitcnt: list[tuple[int, list[_Producer]]] | None = None
+
+
+class _WaveFile(msgspec.Struct):
+    wave: _Wave
+    num_insts: int = 0
+    num_stitched: int = 0
+
+
+class _Event(msgspec.Struct, array_like=True, gc=False):
+    clock: Count
+    cu: int
+    simd: int
+    slot: int
+    starts: int
+    kernel: int = 0
+
+
+def wave_files(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(path for path in folder.iterdir() if WAVE_NAME.fullmatch(path.name))
+
+
+def read_waves(
+    folder: Path, listing: list[Instruction], access: Access, warnings: list[Notice]
+) -> tuple[Waves | None, dict[int, set[int]]]:
+    """The traced waves, and what each wait waited on in any of them."""
+    by_line = {instruction.code_line: instruction for instruction in listing}
+    writers = {instruction.code_line for instruction in listing if writes_memory(instruction)}
+    producers: dict[int, set[int]] = defaultdict(set)
+    durations, early, partial = [], 0, 0
+    for path in wave_files(folder):
+        file = read_optional(path, _WaveFile, access)
+        partial += file is None or file.num_stitched < file.num_insts
+        steps = (file and file.wave.instructions) or ()
+        executed = [by_line[step.code_line] for step in steps if step.code_line in by_line]
+        if file is None or not executed:
+            continue
+        durations.append(max(0, file.wave.end - file.wave.begin))
+        lines = {instruction.code_line for instruction in executed}
+        ended = executed[-1].text.startswith("s_endpgm")
+        early += ended and len(lines) < _EARLY_EXIT_SHARE * len(listing) and not lines & writers
+        recorded = {wait: {each.code_line for each in waited} for wait, waited in file.wave.waitcnt or ()}
+        for wait, waited in (recorded or replay_counters(executed)).items():
+            producers[wait] |= waited & by_line.keys()
+    if partial:
+        message = (
+            f"{plural(partial, 'wave file')} could not be read or decoded in full, so waits and wave counts may be "
+            "incomplete. If the trace buffer overflowed, raise --att-buffer-size."
+        )
+        warnings.append(Notice("incomplete_waves", message))
+    return (Waves(durations, early) if durations else None), producers
+
+
+def read_residency(folder: Path, kernel: str, access: Access) -> Residency | None:
+    document = read_optional(folder / OCCUPANCY_NAME, dict[str, msgspec.Raw], access) or {}
+    try:
+        names = msgspec.json.decode(document.get("dispatches", b"{}"), type=dict[int, str])
+        engines = [msgspec.json.decode(rows, type=list[_Event]) for key, rows in document.items() if key.isdecimal()]
+    except msgspec.DecodeError:
+        return None
+    own = {index for index, name in names.items() if name == kernel}
+    engines = [kept for events in engines if (kept := [event for event in events if not own or event.kernel in own])]
+    peak = wave_cycles = busy_cycles = 0
+    for events in engines:
+        resident: dict[int, int] = defaultdict(int)
+        since: dict[int, int] = defaultdict(int)
+        events.sort(key=lambda event: (event.clock, event.starts))
+        for event in events:
+            waves, elapsed = resident[event.cu], event.clock - since[event.cu]
+            wave_cycles += waves * elapsed
+            busy_cycles += elapsed if waves else 0
+            resident[event.cu], since[event.cu] = max(0, waves + (1 if event.starts else -1)), event.clock
+            peak = max(peak, resident[event.cu])
+    if not busy_cycles:
+        return None
+    return Residency(
+        peak=peak,
+        mean=wave_cycles / busy_cycles,
+        events=sum(map(len, engines)),
+        started=sum(bool(event.starts) for events in engines for event in events),
+        engine_spans=[events[-1].clock - events[0].clock for events in engines],
+    )

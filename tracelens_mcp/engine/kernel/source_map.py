@@ -1,0 +1,142 @@
+"""Instructions to source lines and back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.kernel.capture import Capture
+from tracelens_mcp.engine.kernel.capture_commands import NCU_SOURCE_PAGE
+from tracelens_mcp.engine.kernel.pick import listed
+from tracelens_mcp.engine.kernel.records import Instruction, Profile
+from tracelens_mcp.engine.kernel.sources import SourceFiles, brief, location, names_file, shown
+from tracelens_mcp.engine.results.map import FileCost, LineCost, Mapping, SourceFlamegraph, SourceMap
+
+UNMAPPED = "<unmapped>"
+_FILES, _LINES = 6, 5
+_DEBUG_INFO = {
+    "amd": "FlyDSL: set FLYDSL_DEBUG_ENABLE_DEBUG_INFO=1 and empty the compile cache. HIP: build with -g. "
+    "Triton: unset TRITON_DISABLE_LINE_INFO. Then capture again.",
+    "nvidia": f"Build with -lineinfo, capture with --import-source yes, and export with: {NCU_SOURCE_PAGE}",
+}
+
+KeyT = TypeVar("KeyT")
+
+
+def source_map(
+    capture: Capture, *, code_line: int | None = None, source_line: str | None = None, limit: int = 10
+) -> SourceMap:
+    """One instruction, the instructions of one `FILE:LINE`, or else those that stall most."""
+    profile = capture.stalls()
+    if code_line is not None and source_line is not None:
+        raise TraceLensError("bad_argument", "Give code_line or source_line, not both.")
+    if code_line is not None:
+        selected = [instruction_at(profile, code_line)]
+    else:
+        selected = profile.by_stall() if source_line is None else _of_source_line(profile, source_line)
+    files = SourceFiles(capture.bundle, profile)
+    mappings = [_mapping(instruction, files) for instruction in selected[:limit]]
+    bare = sum(mapping.source_snippet is None for mapping in mappings)
+    warnings = capture.warnings + missing_debug_info(profile)
+    if any(mapping.source_snippet is None and mapping.source != UNMAPPED for mapping in mappings):
+        message = "The bundle lacks these source files. For snippets, copy them into a source/ folder at its top."
+        warnings.append(Notice("no_source_text", message))
+    return SourceMap(
+        capture=capture.info(),
+        dispatch_dir=profile.origin.name,
+        unit=profile.unit,
+        mappings=mappings,
+        total_mappings=len(selected),
+        src_mapped_pct=mapped_pct(profile),
+        unmapped_pct=100 * bare / (len(mappings) or 1),
+        source_flamegraph=_flamegraph(profile),
+        warnings=warnings,
+        next=f"bubbles with detail={mappings[0].code_line} shows what that instruction waits on." if mappings else None,
+    )
+
+
+def mapped_pct(profile: Profile) -> float:
+    mapped = latency(instruction for instruction in profile.instructions if instruction.source)
+    return 100 * mapped / (latency(profile.instructions) or 1)
+
+
+def missing_debug_info(profile: Profile) -> list[Notice]:
+    if not profile.instructions or any(instruction.source for instruction in profile.instructions):
+        return []
+    return [Notice("no_debug_info", f"No instruction has a source line. {_DEBUG_INFO[profile.vendor]}")]
+
+
+def instruction_at(profile: Profile, code_line: int) -> Instruction:
+    for instruction in profile.instructions:
+        if instruction.code_line == code_line:
+            return instruction
+    if not (lines := [instruction.code_line for instruction in profile.instructions]):
+        raise TraceLensError("not_available", f"This export lists no instructions. Export them with: {NCU_SOURCE_PAGE}")
+    raise TraceLensError(
+        "bad_argument", f"There is no code line {code_line}: this kernel's run from {min(lines)} to {max(lines)}."
+    )
+
+
+def grouped(
+    instructions: Iterable[Instruction], key: Callable[[Instruction], KeyT]
+) -> list[tuple[KeyT, list[Instruction]]]:
+    """The groups that took any time, longest first."""
+    groups = defaultdict(list)
+    for instruction in instructions:
+        if instruction.latency:
+            groups[key(instruction)].append(instruction)
+    return sorted(groups.items(), key=lambda group: -latency(group[1]))
+
+
+def latency(instructions: Iterable[Instruction]) -> int:
+    return sum(instruction.latency for instruction in instructions)
+
+
+def stall(instructions: Iterable[Instruction]) -> int:
+    return sum(instruction.stall for instruction in instructions)
+
+
+def address(instruction: Instruction) -> str | None:
+    return None if instruction.address is None else hex(instruction.address)
+
+
+def _of_source_line(profile: Profile, source_line: str) -> list[Instruction]:
+    file, line = location(source_line)
+    if line is None:
+        raise TraceLensError("bad_argument", f"source_line is {source_line!r:.100}; write it as FILE:LINE.")
+    frames = {frame: location(frame) for each in profile.instructions for frame in each.source.split(" -> ") if frame}
+    if not frames:
+        raise TraceLensError("not_available", f"The capture has no source lines. {_DEBUG_INFO[profile.vendor]}")
+    in_file = {frame: at for frame, (path, at) in frames.items() if names_file(file, path)}
+    matching = {frame for frame, at in in_file.items() if at == line}
+    if not matching:
+        closest = sorted(in_file, key=lambda frame: abs((in_file[frame] or 0) - line)) or frames
+        raise TraceLensError(
+            "bad_argument",
+            f"No instruction comes from {source_line!r:.100}. Some do from: {listed(map(brief, closest))}.",
+        )
+    found = [each for each in profile.instructions if matching.intersection(each.source.split(" -> "))]
+    return sorted(found, key=lambda instruction: -instruction.stall)
+
+
+def _mapping(instruction: Instruction, files: SourceFiles) -> Mapping:
+    snippet, confidence = files.snippet(instruction.source)
+    return Mapping(
+        code_line=instruction.code_line,
+        isa=shown(instruction.text),
+        addr=address(instruction),
+        source=shown(instruction.source) or UNMAPPED,
+        stall_attributed=instruction.stall,
+        latency=instruction.latency,
+        source_snippet=snippet,
+        confidence=confidence,
+    )
+
+
+def _flamegraph(profile: Profile) -> SourceFlamegraph:
+    files = []
+    for file, own in grouped(profile.instructions, lambda each: location(each.source)[0])[:_FILES]:
+        lines = grouped(own, lambda each: location(each.source)[1])[:_LINES] if file else []
+        costs = [LineCost(line=line, latency=latency(group), stall=stall(group)) for line, group in lines]
+        files.append(FileCost(file=shown(file) or UNMAPPED, latency=latency(own), stall=stall(own), lines=costs))
+    return SourceFlamegraph(files=files)

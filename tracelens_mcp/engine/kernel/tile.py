@@ -1,0 +1,197 @@
+"""What a GEMM tile shape costs in LDS and registers, and whether it can be compute-bound."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tracelens_mcp.engine.costs.dtypes import SIZES, canonical_dtype
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, NVIDIA_TARGETS, Target, allocated_vgprs, fit, round_up
+from tracelens_mcp.engine.results.tile import GemmShape, Grid, Peaks, Regime, TileEstimate, TileShape, Tiling
+
+_SIDES, _DEPTHS = (64, 128, 256), (16, 32, 64, 128, 256)
+_SMALL_SIDES = (16, 32)  # searched only for a side of the problem below 64
+_ADDRESS_VGPRS = 16
+_LDS_ROUNDING = 512
+_LEAST_WAVES, _ENOUGH_WAVES = 4, 8
+_CANDIDATES = 5
+_MAX_SIDE = 2**31
+_ODD_SIZES = {"tf32": 4.0, "fp6": 0.75}  # math types that no tensor has
+
+
+@dataclass(frozen=True)
+class _Model:
+    target: Target
+    threads: int
+    input_bytes: float
+    output_bytes: float
+    ridge: float
+
+
+def tile(
+    shape: tuple[int, int, int],
+    arch: Arch,
+    *,
+    tile: tuple[int, int, int] | None = None,
+    dtype: str = "bf16",
+    out_dtype: str | None = None,
+    buffers: int = 2,
+    threads: int = 256,
+) -> Tiling:
+    """Evaluate `tile` (BM, BN, BK) for `shape` (M, N, K), or search for one."""
+    if not all(0 < side <= _MAX_SIDE for side in (*shape, *(tile or ()), buffers, threads)):
+        raise TraceLensError("bad_argument", f"Sizes must be whole numbers from 1 to {_MAX_SIDE:,}.")
+    dtype, input_bytes = _element(dtype)
+    out_dtype, output_bytes = _element(out_dtype or (dtype if input_bytes >= 2 else "bf16"))
+    peaks = _peaks(arch, dtype)
+    model = _Model(_target(arch), threads, input_bytes, output_bytes, peaks.peak_mfma_gflops / peaks.peak_hbm_gbs)
+    m, n, k = shape
+    if tile:
+        estimates = [_estimate(model, TileShape(BM=tile[0], BN=tile[1], BK=tile[2], buffers=buffers))]
+    else:
+        estimates = _search(model, shape, buffers, arch.compute_units)
+    best, intensity = estimates[0], _intensity(model, m, n, k)
+    return Tiling(
+        arch=arch.name,
+        shape=GemmShape(M=m, N=n, K=k, dtype=dtype, out_dtype=out_dtype),
+        soc=peaks,
+        ai_problem=intensity,
+        problem_regime=_regime(model, intensity),
+        confidence="medium" if arch.vendor == "amd" else "low",
+        grid=_grid(model, best, m, n, arch.compute_units),
+        evaluated=best if tile else None,
+        recommended=None if tile else best,
+        candidates=[] if tile else estimates[:_CANDIDATES],
+        warnings=_warnings(model, best, intensity),
+        next="Build it, then check the real registers and LDS with counters.",
+    )
+
+
+def _element(spelling: str) -> tuple[str, float]:
+    name = canonical_dtype(spelling) or spelling.lower()
+    if (size := (SIZES | _ODD_SIZES).get(name)) is None:
+        raise TraceLensError("bad_argument", f"{spelling!r:.40} is not a dtype. Use one such as bf16, fp8 or fp32.")
+    return name, size
+
+
+def _peaks(arch: Arch, dtype: str) -> Peaks:
+    if (ceiling := arch.ceiling(f"matrix_{dtype}")) is None:
+        known = {math.removeprefix("matrix_") for math in arch.peak_tflops | arch.max_achievable_tflops}
+        matrix = ", ".join(sorted(name for name in known if "_" not in name))
+        raise TraceLensError("bad_argument", f"{arch.name} has no matrix rate for {dtype}. It has: {matrix}.")
+    gflops = 1000 * (ceiling.peak_tflops or ceiling.tflops)
+    bandwidth = arch.peak_bandwidth_gb_per_s or arch.bandwidth_gb_per_s
+    return Peaks(dtype=dtype, peak_mfma_gflops=gflops, peak_hbm_gbs=bandwidth, ridge_ai_hbm=gflops / bandwidth)
+
+
+def _target(arch: Arch) -> Target:
+    nvidia = NVIDIA_TARGETS.get(arch.compute_capability or "") if arch.vendor == "nvidia" else None
+    if target := nvidia or AMD_TARGETS.get(arch.gfx or ""):
+        return target
+    raise TraceLensError(
+        "not_available",
+        f"The LDS and registers of {arch.name} are unknown. Its arch file needs gfx ({', '.join(AMD_TARGETS)}), "
+        f"or vendor nvidia and compute_capability ({', '.join(NVIDIA_TARGETS)}).",
+    )
+
+
+def _intensity(model: _Model, m: int, n: int, k: int) -> float:
+    return 2 * m * n * k / (k * (m + n) * model.input_bytes + m * n * model.output_bytes)
+
+
+def _regime(model: _Model, intensity: float) -> Regime:
+    return "compute-bound" if intensity >= model.ridge else "memory-bound"
+
+
+def _estimate(model: _Model, tile: TileShape) -> TileEstimate:
+    target, area = model.target, tile.BM * tile.BN
+    step_bytes = tile.BK * (tile.BM + tile.BN) * model.input_bytes
+    lds = round_up(math.ceil(step_bytes * tile.buffers), _LDS_ROUNDING)
+    # One fp32 accumulator for each output, and one K step on its way to LDS.
+    vgprs = math.ceil(area / model.threads) + math.ceil(step_bytes / (4 * model.threads)) + _ADDRESS_VGPRS
+    fitted = fit(target, allocated_vgprs(vgprs), model.threads, lds)
+    spills = vgprs > target.max_vgprs and bool(fitted.workgroups_by_lds)
+    waves = 0 if spills else fitted.waves_per_cu
+    intensity = _intensity(model, tile.BM, tile.BN, tile.BK)
+    margin = 2 * area - model.ridge * (tile.BM + tile.BN) * model.input_bytes
+    return TileEstimate(
+        tile=tile,
+        assumed_wg_size=model.threads,
+        lds_bytes=lds,
+        lds_limit=target.lds_limit,
+        lds_ok=lds <= target.lds_limit,
+        lds_wgs_per_cu=fitted.workgroups_by_lds or 0,
+        vgpr_per_thread_est=vgprs,
+        vgpr_alloc=allocated_vgprs(vgprs),
+        waves_per_simd_by_vgpr=0 if spills else fitted.waves_per_simd_by_vgpr,
+        waves_per_cu=waves,
+        occupancy_pct=100 * waves / target.waves_per_cu,
+        binding_limiter="VGPR" if spills else fitted.limiter,
+        ai_tile=intensity,
+        ridge_ai=model.ridge,
+        regime=_regime(model, intensity),
+        min_bk_to_cross_ridge=math.ceil(model.ridge * area * model.output_bytes / margin) if margin > 0 else None,
+    )
+
+
+def _search(model: _Model, shape: tuple[int, int, int], buffers: int, units: int | None) -> list[TileEstimate]:
+    m, n, k = shape
+
+    def score(estimate: TileEstimate) -> float:
+        """Crossing the ridge, then waves, then intensity; scaled by the share of the GPU that does useful work."""
+        merit = 1000 * (estimate.regime == "compute-bound") + 50 * min(estimate.waves_per_cu, _ENOUGH_WAVES)
+        sizes = estimate.tile
+        tiles = _tiles(sizes, m, n)
+        useful = m * n * k / (round_up(tiles, units or 1) * sizes.BM * sizes.BN * round_up(k, sizes.BK))
+        return (merit + min(estimate.ai_tile, model.ridge)) * useful
+
+    rows, columns = ((*_SMALL_SIDES, *_SIDES) if side < _SIDES[0] else _SIDES for side in (m, n))
+    shapes = (
+        TileShape(BM=bm, BN=bn, BK=bk, buffers=buffers) for bm, bn, bk in itertools.product(rows, columns, _DEPTHS)
+    )
+    fitting = [estimate for each in shapes if (estimate := _estimate(model, each)).waves_per_cu >= _LEAST_WAVES]
+    if not fitting:
+        raise TraceLensError("bad_argument", f"No tile fits {_LEAST_WAVES} waves on a CU. Lower buffers, or pass tile.")
+    return sorted(fitting, key=score, reverse=True)
+
+
+def _tiles(tile: TileShape, m: int, n: int) -> int:
+    return -(-m // tile.BM) * -(-n // tile.BN)
+
+
+def _grid(model: _Model, estimate: TileEstimate, m: int, n: int, units: int | None) -> Grid:
+    tiles = _tiles(estimate.tile, m, n)
+    at_once = (units or 0) * estimate.waves_per_cu // math.ceil(model.threads / model.target.lanes) or None
+    rounds, tail = divmod(tiles, at_once) if at_once else (None, None)
+    if not (units and at_once):
+        verdict = "unknown: the tile does not fit" if units else "unknown: the arch file has no compute_units"
+    elif tiles < units:
+        verdict = f"only {tiles} of {units} CUs get a tile: use a smaller one, or split K"
+    elif not rounds:
+        verdict = f"one round, which fills {100 * tiles / at_once:.0f}% of the slots"
+    else:
+        verdict = f"the last of {rounds + 1} rounds is {100 * tail / at_once:.0f}% full" if tail else "no tail"
+    padding = 100 * (1 - m * n / (tiles * estimate.tile.BM * estimate.tile.BN))
+    return Grid(
+        total_tiles=tiles,
+        target_ctas=at_once,
+        full_waves=rounds,
+        tail_tiles=tail,
+        tail_verdict=verdict,
+        padding_pct=padding,
+    )
+
+
+def _warnings(model: _Model, estimate: TileEstimate, intensity: float) -> list[Notice]:
+    warnings = []
+    if not estimate.waves_per_cu:
+        needs = f"{estimate.lds_bytes:,} bytes of LDS and about {estimate.vgpr_per_thread_est:,} registers a thread"
+        warnings.append(Notice("tile_does_not_fit", f"It needs {needs}. Shrink it, or change buffers or threads."))
+    if estimate.regime == "memory-bound" and intensity >= model.ridge:
+        message = (
+            "The tile's intensity ignores L2 and counts the output at every K step, so it is a lower bound. The whole "
+            "problem is above the ridge: with L2 reuse this tile can still be compute-bound."
+        )
+        warnings.append(Notice("tile_model_pessimistic", message))
+    return warnings

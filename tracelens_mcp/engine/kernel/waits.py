@@ -1,0 +1,54 @@
+"""Which memory operations an instruction waits on, worked out from the order of execution."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from tracelens_mcp.engine.kernel.isa import WAITS, mnemonic
+from tracelens_mcp.engine.kernel.records import Instruction
+
+_COUNT = re.compile(r"(vmcnt|lgkmcnt)\((\d{1,4})\)", re.ASCII)
+_VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "tbuffer_", "image_")
+_SASS_REGISTER = re.compile(r"\bR(\d{1,3})(\.64)?", re.ASCII)
+_SASS_SLOW = ("LD", "TEX", "TLD", "ATOM", "SHFL", "MUFU", "S2R")  # results that a scoreboard tracks
+
+
+def replay_counters(executed: Iterable[Instruction]) -> dict[int, set[int]]:
+    """AMD: each counter is a queue, and a wait for N retires the oldest operations until N remain."""
+    queues: dict[str, deque[int]] = {"vmcnt": deque(), "lgkmcnt": deque()}
+    producers: dict[int, set[int]] = defaultdict(set)
+    for instruction in executed:
+        if instruction.kind in WAITS:
+            for counter, allowed in _COUNT.findall(instruction.text):
+                while len(queues[counter]) > int(allowed):
+                    producers[instruction.code_line].add(queues[counter].popleft())
+        elif instruction.kind in ("lds", "smem"):
+            queues["lgkmcnt"].append(instruction.code_line)
+        elif instruction.text.startswith(_VECTOR_MEMORY):
+            queues["vmcnt"].append(instruction.code_line)
+    return producers
+
+
+def follow_registers(listing: Iterable[Instruction]) -> dict[int, set[int]]:
+    """NVIDIA: the first instruction to read a loaded register is the one that waits for the load."""
+    pending: dict[int, int] = {}
+    producers: dict[int, set[int]] = defaultdict(set)
+    for instruction in listing:
+        name = mnemonic(instruction.text)
+        operands = instruction.text.partition(name)[2] if name else ""
+        target = re.match(r"\s*(?:U?P\w, )?R(\d{1,3})\b", operands, re.ASCII)
+        for number, wide in _SASS_REGISTER.findall(operands[target.end() if target else 0 :]):
+            for register in range(int(number), int(number) + (2 if wide else 1)):
+                if (line := pending.get(register)) is not None:
+                    producers[instruction.code_line].add(line)
+                    pending = {other: load for other, load in pending.items() if load != line}
+        if target and name.startswith(_SASS_SLOW):
+            count = 4 if name.endswith((".128", ".4")) or ".128." in name else 2 if ".64" in name else 1
+            pending.update(dict.fromkeys(range(int(target[1]), int(target[1]) + count), instruction.code_line))
+        elif target:
+            pending.pop(int(target[1]), None)
+    return producers
+
+
+def in_order(producers: dict[int, set[int]]) -> dict[int, list[int]]:
+    return {wait: sorted(lines) for wait, lines in producers.items()}

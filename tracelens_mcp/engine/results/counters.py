@@ -1,0 +1,110 @@
+"""What hardware counters say of one kernel. Figures are for one dispatch: the mean of those chosen."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tracelens_mcp.engine.results.base import Micros, Model, Percent, Rate, Result
+from tracelens_mcp.engine.results.capture import CaptureInfo, Confidence, Occupancy, Recommendation
+
+
+class Memory(Model):
+    read_bytes: int | None = None
+    """Bytes that came into L2 from memory."""
+    write_bytes: int | None = None
+    calibrated: bool = False
+    """Whether `read_bytes` comes from this GPU's own formula, with all its counters present."""
+    achieved_hbm_gbs: Rate | None = None
+    peak_hbm_gbs: Rate | None = None
+    hbm_pct_of_peak: Percent | None = None
+    l2_hit_rate: Percent | None = None
+    partial_32b_frac: Rate | None = None
+    """AMD: the share of memory reads that fetch only 32 bytes."""
+    sectors_per_request: Rate | None = None
+    """NVIDIA: for global loads. A coalesced 4-byte load needs 4."""
+    excess_sector_frac: Rate | None = None
+    """NVIDIA: the share of global sectors that perfect coalescing would save."""
+    note: str | None = None
+
+
+class Lds(Model):
+    bank_conflict_pct: Percent | None = None
+    bank_conflict_cycles: int | None = None
+    instructions: int | None = None
+
+
+class Compute(Model):
+    mfma_inst_frac: Rate | None = None
+    """Matrix instructions over all vector ones, which include them."""
+    mfma_busy_pct: Percent | None = None
+    """Of the matrix cores, or NVIDIA's tensor cores."""
+    matrix_flops: int | None = None
+    inst_counts: dict[str, int] = Field(default_factory=dict)
+
+
+class Scratch(Model):
+    bytes_per_thread: int | None = None
+    local_store_bytes: int | None = None
+    """NVIDIA: stores to local memory, where spills go."""
+
+
+class KernelRoofline(Model):
+    bound: Literal["memory", "compute", "latency"] | None
+    bound_basis: str
+    confidence: Confidence | None = None
+    limiting_unit: str | None = None
+    utilisation_pct: dict[str, Percent] = Field(default_factory=dict)
+
+
+class DispatchRow(Model):
+    dispatch: int
+    time_us: Micros | None
+    grid_threads: int | None
+    used: bool
+
+
+class KernelRow(Model):
+    kernel: str
+    dispatches: int
+    first_dispatch: int
+    time_us: Micros | None
+    """Of all its dispatches."""
+
+
+class MissingCounters(Model):
+    figures: list[str]
+    counters: list[str]
+    command: str
+
+
+class VendorRule(Model):
+    rule: str
+    description: str
+    estimated_speedup_pct: Percent | None
+
+
+class Counters(Result):
+    capture: CaptureInfo
+    kernel: str
+    dispatches: int
+    """How many the figures are the mean of."""
+    time_us: Micros | None
+    time_s_per_call: Rate | None
+    roofline: KernelRoofline
+    memory: Memory
+    compute: Compute
+    lds: Lds
+    scratch: Scratch
+    occupancy: Occupancy
+    missing: list[MissingCounters]
+    """A command for each pass that would fill the null figures."""
+    recommendations: list[Recommendation]
+    nsight_rules: list[VendorRule]
+    """Nsight Compute's own remarks, by its estimate of the speed-up."""
+    dispatch_list: list[DispatchRow]
+    total_dispatches: int
+    """Of this kernel."""
+    kernels: list[KernelRow]
+    total_kernels: int
+    counters_raw: dict[str, int | float]
+    """The counters behind the figures; all of them where there are few."""

@@ -1,0 +1,65 @@
+"""Instructions and the source lines that they came from."""
+
+from typing import Literal
+
+from tracelens_mcp.engine.results.base import Model, Percent, Result
+from tracelens_mcp.engine.results.capture import CaptureInfo, StallUnit
+
+
+class SnippetLine(Model):
+    n: int
+    text: str
+    hot: bool
+
+
+class Snippet(Model):
+    file: str
+    line: int
+    lines: list[SnippetLine]
+
+
+class Mapping(Model):
+    code_line: int
+    isa: str
+    addr: str | None
+    source: str
+    stall_attributed: int
+    latency: int
+    source_snippet: Snippet | None
+    confidence: Literal["exact", "heuristic", "none"]
+    """`exact`: the capture holds a copy of that very file. `heuristic`: only a file of the same name, or no copy."""
+
+
+class LineCost(Model):
+    line: int | None
+    latency: int
+    stall: int
+
+
+class FileCost(Model):
+    file: str
+    latency: int
+    stall: int
+    lines: list[LineCost]
+    """The costliest."""
+
+
+class SourceFlamegraph(Model):
+    files: list[FileCost]
+
+
+class SourceMap(Result):
+    capture: CaptureInfo
+    dispatch_dir: str
+    unit: StallUnit
+    mappings: list[Mapping]
+    total_mappings: int
+    src_mapped_pct: Percent
+    """The share of all latency on instructions with a source line."""
+    unmapped_pct: Percent
+    """The share of the listed mappings with no snippet."""
+    source_flamegraph: SourceFlamegraph
+    picture: str | None = None
+
+    def pictures(self) -> list[str]:
+        return [self.picture] if self.picture else []
