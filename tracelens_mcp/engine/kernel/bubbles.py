@@ -8,10 +8,11 @@ from tracelens_mcp.engine.kernel.advice.signals import lgkmcnt_waits, read_signa
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.comparison import compare
 from tracelens_mcp.engine.kernel.isa import BUBBLES, waits_on_both
+from tracelens_mcp.engine.kernel.locations import shown
 from tracelens_mcp.engine.kernel.nsight_names import ISSUING
 from tracelens_mcp.engine.kernel.records import Instruction, Profile, ratio
 from tracelens_mcp.engine.kernel.source_map import address, grouped, instruction_at, latency, missing_debug_info, stall
-from tracelens_mcp.engine.kernel.sources import producers_of, shown
+from tracelens_mcp.engine.kernel.waits import producers_of
 from tracelens_mcp.engine.results.bubbles import (
     Bubbles,
     Detail,

@@ -1,6 +1,8 @@
 """One kernel's capture: its instruction profile, counters, launch and GPU, as far as the bundle has them."""
 
+import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.hardware.catalog import load_arch, recognise
 from tracelens_mcp.engine.kernel.bundle import Bundle, open_bundle
-from tracelens_mcp.engine.kernel.capture_commands import Vendor, instruction_command, name_pattern
+from tracelens_mcp.engine.kernel.capture_commands import Vendor, instruction_command
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, choose_dispatches, counted_dispatches, traced_dispatches
 from tracelens_mcp.engine.kernel.isa import matrix_dtype
 from tracelens_mcp.engine.kernel.pick import DEFAULT_PICK, Pick
@@ -53,15 +55,27 @@ class Capture:
             )
         return self.profile
 
+    def counterpart(self, path: str | Path, pick: Pick = DEFAULT_PICK, *, arch: str | None = None) -> "Capture":
+        """The capture in another bundle to compare with: this kernel and tag if it has them, unless `pick` says."""
+        tag = self.profile.tag if self.profile and pick.tag is None else pick.tag
+        alike = [replace(pick, tag=tag), pick]
+        if pick.kernel is None and pick.dispatch is None:
+            alike = [replace(each, kernel=self.kernel) for each in alike] + alike
+        *preferred, plain = dict.fromkeys(alike)
+        for each in preferred:
+            with suppress(TraceLensError):
+                return read_capture(path, self.bundle.access, each, arch=arch)
+        return read_capture(path, self.bundle.access, plain, arch=arch)
+
     def info(self) -> CaptureInfo:
-        profile, device = self.profile, self.device
-        chip = device and (device.gfx or (device.compute_capability and f"CC {device.compute_capability}"))
+        profile, device = self.profile, self.device or Device(id=0)
+        chip = device.gfx or (device.compute_capability and f"CC {device.compute_capability}")
         return CaptureInfo(
             kind=profile.kind if profile else "counters",
             kernel=shorten(printable(self.kernel), 160),
             tag=profile.tag if profile else None,
             dispatch=profile.dispatch if profile else self.counters.dispatch if self.counters else None,
-            device=", ".join(filter(None, [device and device.name, chip])) or None,
+            device=", ".join(filter(None, [device.name, chip])) or None,
             arch=self.arch.name if self.arch else None,
             dtype=_matrix_dtype(self),
             shape=_problem_shape(self.bundle),
@@ -124,8 +138,13 @@ def _of_traced_kernel(bundle: Bundle, counted: list[Dispatch], pick: Pick) -> Pi
 def _of_kernel(dispatches: list[Dispatch], kernel: str) -> list[Dispatch]:
     """Pages of one export can spell a name differently; a looser match counts only if it is the only one."""
     names = {dispatch.kernel for dispatch in dispatches}
-    alike = [kernel] if kernel in names else [name for name in names if name_pattern(name) == name_pattern(kernel)]
+    alike = [kernel] if kernel in names else [name for name in names if _stem(name) == _stem(kernel)]
     return [dispatch for dispatch in dispatches if dispatch.kernel == alike[0]] if len(alike) == 1 else []
+
+
+def _stem(kernel: str) -> str:
+    """The function and its template arguments, without the parameters."""
+    return re.sub(r"\((?!anonymous).*|\s", "", kernel)
 
 
 def _launch_of(profile: Profile, launches: list[Dispatch], several_tags: bool) -> Launch:

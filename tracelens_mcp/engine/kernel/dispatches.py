@@ -1,6 +1,5 @@
 """Merging counter passes, and choosing the dispatches that a question is about."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from tracelens_mcp.engine.kernel.bundle import Bundle
 from tracelens_mcp.engine.kernel.pick import Pick, listed, not_among
 from tracelens_mcp.engine.kernel.readers.nsight_dispatches import read_launches
 from tracelens_mcp.engine.kernel.readers.rocprof_dispatches import read_dispatches
-from tracelens_mcp.engine.kernel.readers.sheets import Sheet
+from tracelens_mcp.engine.kernel.readers.sheets import Sheet, nearest_sheet
 from tracelens_mcp.engine.kernel.records import Dispatch
 from tracelens_mcp.engine.text import duration, plural
 
@@ -67,15 +66,14 @@ def counted_dispatches(bundle: Bundle, tag: str | None, warnings: list[Notice]) 
 
 def traced_dispatches(bundle: Bundle, origin: Path) -> list[Dispatch]:
     """The launches in the kernel trace whose path is most like `origin`."""
-    traces = bundle.of_kind("kernel_trace")
-    nearest = max(traces, key=lambda sheet: len(os.path.commonprefix([str(sheet.path), str(origin)])), default=None)
+    nearest = nearest_sheet(origin, bundle.of_kind("kernel_trace"))
     return read_dispatches(nearest, bundle.sheets, []) if nearest else []
 
 
 def choose_dispatches(everything: list[Dispatch], pick: Pick) -> CounterSet:
     warnings: list[Notice] = []
-    kernels = pick.kernels(dispatch.kernel for dispatch in everything)
-    matching = [dispatch for dispatch in everything if dispatch.kernel in set(kernels)]
+    kernels = set(pick.kernels(dispatch.kernel for dispatch in everything))
+    matching = [dispatch for dispatch in everything if dispatch.kernel in kernels]
     if pick.dispatch is not None:
         ids = sorted(dispatch.id for dispatch in matching)
         if not (matching := [dispatch for dispatch in matching if dispatch.id == pick.dispatch]):
@@ -117,7 +115,7 @@ def _read(sheet: Sheet, bundle: Bundle, warnings: list[Notice]) -> list[Dispatch
 
 
 def _by_shape(dispatches: Sequence[Dispatch]) -> dict[tuple[object, ...], list[Dispatch]]:
-    groups = defaultdict(list)
+    groups: dict[tuple[object, ...], list[Dispatch]] = defaultdict(list)
     for each in dispatches:
         chip = each.device and each.device.gfx
         groups[each.kernel, each.launch.grid_threads, each.launch.workgroup_size, each.process, chip].append(each)

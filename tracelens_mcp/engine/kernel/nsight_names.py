@@ -107,6 +107,11 @@ _PHRASES = {
 }
 
 
+def kernel_name(printed: str) -> str:
+    """The source page writes `kernel<(int)4>` where the others write `kernel<4>`."""
+    return re.sub(r"\([\w :]+\)(?=-?\d)", "", printed)
+
+
 def stall_metric(reason: str) -> str:
     return f"smsp__average_warps_issue_stalled_{reason}_per_issue_active.ratio"
 

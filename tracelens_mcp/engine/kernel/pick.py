@@ -25,7 +25,7 @@ class Pick:
         known = list(dict.fromkeys(names))
         if self.kernel is None:
             return known
-        part = self.kernel.removesuffix("…")  # as results shorten long names
+        part = self.kernel.removesuffix("…").replace("&lt;", "<")  # as results shorten and escape names
         whole_word = re.compile(rf"(?<!\w){re.escape(part)}(?!\w)")
         matches = (
             [name for name in known if name == part]

@@ -7,9 +7,10 @@ from typing import TypeVar
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.capture_commands import NCU_SOURCE_PAGE
+from tracelens_mcp.engine.kernel.locations import brief, location, names_file, shown
 from tracelens_mcp.engine.kernel.pick import listed
 from tracelens_mcp.engine.kernel.records import Instruction, Profile
-from tracelens_mcp.engine.kernel.sources import SourceFiles, brief, location, names_file, shown
+from tracelens_mcp.engine.kernel.sources import SourceFiles
 from tracelens_mcp.engine.results.map import FileCost, LineCost, Mapping, SourceFlamegraph, SourceMap
 
 UNMAPPED = "<unmapped>"

@@ -1,59 +1,22 @@
-"""Source locations, and the source text that a bundle holds. A path in a capture is never opened as it stands."""
+"""The source text that a bundle holds. A path in a capture is never opened as it stands."""
 
-import posixpath
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.kernel.bundle import Bundle
+from tracelens_mcp.engine.kernel.locations import location, path_parts, shown
 from tracelens_mcp.engine.kernel.readers.documents import read_optional
-from tracelens_mcp.engine.kernel.readers.sheets import reading
-from tracelens_mcp.engine.kernel.records import Instruction, Profile
-from tracelens_mcp.engine.results.capture import Producer
+from tracelens_mcp.engine.kernel.readers.sheets import reading, shared_start
+from tracelens_mcp.engine.kernel.records import Profile
 from tracelens_mcp.engine.results.map import Snippet, SnippetLine
 from tracelens_mcp.engine.text import printable, shorten
 
 Match = Literal["exact", "heuristic", "none"]
 
-_LOCATION = re.compile(r"(.*?):(?:(\d{1,9})|\?)(?::\d+)?")
 _CONTEXT_LINES = 2
 _MAX_SOURCE_BYTES = 2**24
-_MAX_SHOWN = 240
-
-
-def location(source: str) -> tuple[str, int | None]:
-    """File and line. Of a chain of inlined calls, the first."""
-    first = source.partition(" -> ")[0].strip()
-    found = _LOCATION.fullmatch(first)
-    return (found[1], int(found[2]) if found[2] else None) if found else (first, None)
-
-
-def brief(source: str) -> str:
-    """`file:line` without the folders."""
-    return " -> ".join(_parts(frame)[-1] for frame in source.split(" -> "))
-
-
-def shown(text: str) -> str:
-    """An instruction or a path for a result. Of an overlong one the end stays, where a path has its line."""
-    plain = printable(text)
-    return plain if len(plain) <= _MAX_SHOWN else plain[:40] + "…" + plain[41 - _MAX_SHOWN :]
-
-
-def producers_of(profile: Profile, wait: Instruction) -> list[Producer]:
-    lines = set(profile.producers.get(wait.code_line, ()))
-    return [
-        Producer(code_line=each.code_line, inst=shown(each.text), source=shown(each.source))
-        for each in (profile.instructions if lines else ())
-        if each.code_line in lines
-    ]
-
-
-def names_file(given: str, path: str) -> bool:
-    """Whether `given` is the path, or its last parts."""
-    parts = _parts(given)
-    return _parts(path)[-len(parts) :] == parts
 
 
 class SourceFiles:
@@ -77,13 +40,13 @@ class SourceFiles:
     def _find(self, file: str) -> tuple[dict[int, str], Match]:
         if file in self._profile.source_text:
             return self._profile.source_text[file], "exact"
-        wanted = _parts(file)
+        wanted = path_parts(file)
         if (copy := self._snapshots.get(wanted)) and (text := self._read(copy, self._profile.origin)):
             return text, "exact"
         folder = self._bundle.home / "source"
         copies = [(parts, path, self._profile.origin) for parts, path in self._snapshots.items()]
         copies += [(path.parts, path, self._bundle.home) for path in self._loose_files(folder)]
-        scored = [(_shared_suffix(parts, wanted), path, inside) for parts, path, inside in copies]
+        scored = [(shared_start(parts[::-1], wanted[::-1]), path, inside) for parts, path, inside in copies]
         for shared, path, inside in sorted(scored, key=lambda entry: -entry[0]):
             if shared and (text := self._read(path, inside)):
                 return text, "heuristic"
@@ -100,7 +63,7 @@ class SourceFiles:
             if isinstance(node, dict):
                 pending += [(f"{path}/{name}", child) for name, child in node.items()]
             elif isinstance(node, str):
-                copies[_parts(path)] = origin / node
+                copies[path_parts(path)] = origin / node
         return copies
 
     def _loose_files(self, folder: Path) -> list[Path]:
@@ -116,12 +79,3 @@ class SourceFiles:
                 return dict(enumerate(real.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1))
         except TraceLensError:
             return {}
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    return tuple(posixpath.normpath(path.replace("\\", "/")).lstrip("/").split("/"))
-
-
-def _shared_suffix(one: tuple[str, ...], other: tuple[str, ...]) -> int:
-    differing = (depth for depth, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

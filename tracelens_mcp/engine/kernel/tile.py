@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.costs.dtypes import SIZES, canonical_dtype
@@ -30,10 +31,10 @@ class _Model:
 
 
 def tile(
-    shape: tuple[int, int, int],
+    shape: Sequence[int],
     arch: Arch,
     *,
-    tile: tuple[int, int, int] | None = None,
+    tile: Sequence[int] | None = None,
     dtype: str = "bf16",
     out_dtype: str | None = None,
     buffers: int = 2,
@@ -135,7 +136,7 @@ def _estimate(model: _Model, tile: TileShape) -> TileEstimate:
     )
 
 
-def _search(model: _Model, shape: tuple[int, int, int], buffers: int, units: int | None) -> list[TileEstimate]:
+def _search(model: _Model, shape: Sequence[int], buffers: int, units: int | None) -> list[TileEstimate]:
     m, n, k = shape
 
     def score(estimate: TileEstimate) -> float:

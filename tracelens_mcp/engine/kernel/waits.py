@@ -5,7 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from tracelens_mcp.engine.kernel.isa import WAITS, mnemonic
-from tracelens_mcp.engine.kernel.records import Instruction
+from tracelens_mcp.engine.kernel.locations import shown
+from tracelens_mcp.engine.kernel.records import Instruction, Profile
+from tracelens_mcp.engine.results.capture import Producer
 
 _COUNT = re.compile(r"(vmcnt|lgkmcnt)\((\d{1,4})\)", re.ASCII)
 _VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "tbuffer_", "image_")
@@ -48,6 +50,15 @@ def follow_registers(listing: Iterable[Instruction]) -> dict[int, set[int]]:
         elif target:
             pending.pop(int(target[1]), None)
     return producers
+
+
+def producers_of(profile: Profile, wait: Instruction) -> list[Producer]:
+    lines = set(profile.producers.get(wait.code_line, ()))
+    return [
+        Producer(code_line=each.code_line, inst=shown(each.text), source=shown(each.source))
+        for each in (profile.instructions if lines else ())
+        if each.code_line in lines
+    ]
 
 
 def in_order(producers: dict[int, set[int]]) -> dict[int, list[int]]:

@@ -58,6 +58,7 @@ class Hotspot(Classed):
     waitcnt_sources: list[Producer]
     """The memory operations that it waits on. In a loop they can come after it."""
     waitcnt_source_count: int
+    """How many there are. Where fewer are listed, `detail` gives the rest."""
 
 
 class Detail(Hotspot):

@@ -7,8 +7,9 @@ from tracelens_mcp.engine.kernel.advice.remedies import REMEDIES
 from tracelens_mcp.engine.kernel.advice.signals import Signals, lgkmcnt_waits
 from tracelens_mcp.engine.kernel.figures import SATURATED_PCT
 from tracelens_mcp.engine.kernel.isa import access_bytes, is_spill, waits_on_both
+from tracelens_mcp.engine.kernel.locations import shown
 from tracelens_mcp.engine.kernel.records import Instruction
-from tracelens_mcp.engine.kernel.sources import producers_of, shown
+from tracelens_mcp.engine.kernel.waits import producers_of
 from tracelens_mcp.engine.results.capture import Confidence, Evidence, Recommendation
 
 # Percentages of all stall from which a class gets advice.
@@ -51,7 +52,7 @@ def _memory_waits(signals: Signals) -> Iterator[_Lead]:
         if memory.hbm_pct_of_peak >= SATURATED_PCT:
             yield _Lead("fewer_bytes", name if waiting else None, share, bandwidth)
             return
-        yield _Lead("fewer_bytes", counter=bandwidth)
+        yield _Lead("fewer_bytes", counter=bandwidth, caveat="Bandwidth is the busiest unit here, but not saturated.")
     if not waiting:
         return
     wait = _costliest(signals, _Lead("", name))
@@ -186,7 +187,7 @@ def _recommendation(signals: Signals, lead: _Lead, rank: int) -> Recommendation:
 def _confidence(lead: _Lead) -> Confidence:
     """High takes two kinds of evidence: a large stall, and a counter that explains it."""
     if lead.share < _DOMINANT_PCT:
-        return "medium" if lead.counter and lead.rule not in ("recapture", "occupancy") else "low"
+        return "medium" if lead.counter and not lead.caveat and lead.rule not in ("recapture", "occupancy") else "low"
     return "high" if lead.counter else "medium"
 
 

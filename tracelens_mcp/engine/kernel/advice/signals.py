@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tracelens_mcp.engine.kernel.amd_figures import amd_figures
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.figures import Figures, bound
+from tracelens_mcp.engine.kernel.locations import location
 from tracelens_mcp.engine.kernel.nsight_figures import nsight_figures
 from tracelens_mcp.engine.kernel.occupancy import occupancy
 from tracelens_mcp.engine.kernel.records import Instruction, Profile
-from tracelens_mcp.engine.kernel.sources import location
 from tracelens_mcp.engine.results.capture import Language, Occupancy
 from tracelens_mcp.engine.results.counters import KernelRoofline
 

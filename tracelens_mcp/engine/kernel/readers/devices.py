@@ -1,11 +1,10 @@
 """The GPU of an AMD capture, from rocprofv3's agent list or rocprof-compute's system file."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelens_mcp.engine.kernel.readers.sheets import Sheet
+from tracelens_mcp.engine.kernel.readers.sheets import Sheet, nearest_sheet
 from tracelens_mcp.engine.text import printable, shorten
 from tracelens_mcp.engine.trace.tables import Device
 
@@ -19,10 +18,8 @@ class Gpu(Device):
 
 def gpus_near(origin: Path, sheets: Sequence[Sheet]) -> dict[int, Gpu]:
     """The GPUs, by agent number, in the device file whose path is most like `origin`."""
-    listing = [sheet for sheet in sheets if sheet.kind in ("agents", "sysinfo")]
-    if not listing:
+    if not (sheet := nearest_sheet(origin, (sheet for sheet in sheets if sheet.kind in ("agents", "sysinfo")))):
         return {}
-    sheet = max(listing, key=lambda sheet: len(os.path.commonprefix([str(sheet.path), str(origin)])))
     read = _agent if sheet.kind == "agents" else _system
     gpus = (read(sheet, record) for record in sheet.records() if record.get("agent_type", "GPU").upper() == "GPU")
     return {gpu.id: gpu for gpu in gpus}

@@ -46,7 +46,7 @@ def _launch(sheet: Sheet, record: dict[str, str]) -> Dispatch:
     capability = sheet.number(record.get("cc"))
     return Dispatch(
         id=launch_id,
-        kernel=record["kernel_name"],
+        kernel=names.kernel_name(record["kernel_name"]),
         vendor="nvidia",
         origin=sheet.path,
         launch=Launch(grid_threads=block * grid if block and grid else None, workgroup_size=block),

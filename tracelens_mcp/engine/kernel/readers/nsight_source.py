@@ -1,5 +1,6 @@
 """The source page of an Nsight Compute CSV export, as SASS alone or as `cuda,sass`."""
 
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -36,9 +37,9 @@ def read_source_page(sheet: Sheet) -> list[Profile]:
             path = row[1]
         elif label in ("kernel_name", "function_name") and len(row) > 1:
             # With source lines, one launch has a block for each of its files.
-            same = label == "function_name" and launches and launches[-1].kernel == row[1]
+            same = label == "function_name" and launches and launches[-1].kernel == names.kernel_name(row[1])
             if not same or path in launches[-1].source_text:
-                launches.append(_Launch(row[1]))
+                launches.append(_Launch(names.kernel_name(row[1])))
         elif keys:
             columns, source = keys, ""
             launches = launches or [_Launch("unnamed kernel")]
@@ -50,7 +51,9 @@ def read_source_page(sheet: Sheet) -> list[Profile]:
             _add_instruction(sheet, launches[-1], record, source)
     if not any(launch.by_address for launch in launches):
         raise TraceLensError("not_available", f"{sheet.path} lists no SASS. Export it with: {NCU_SOURCE_PAGE}")
-    return [_profile(sheet, launch, index) for index, launch in enumerate(launches) if launch.by_address]
+    # Some versions print each launch twice. Two real launches never have the same samples.
+    distinct = [launch for launch, _ in itertools.groupby(launches) if launch.by_address]
+    return [_profile(sheet, launch, index) for index, launch in enumerate(distinct)]
 
 
 def _add_instruction(sheet: Sheet, launch: _Launch, record: dict[str, str], source: str) -> None:

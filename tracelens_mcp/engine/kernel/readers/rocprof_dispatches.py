@@ -13,6 +13,8 @@ from tracelens_mcp.engine.kernel.readers.sheets import COUNTER_COLUMN, Sheet, co
 from tracelens_mcp.engine.kernel.records import Dispatch, Launch
 from tracelens_mcp.engine.text import plural
 
+_Key = tuple[str, str | None, str | None]  # dispatch, process and kernel
+
 _CHANNEL = re.compile(r"\[\d+\]$")
 # Derived shares and means, which must not be added up over a dispatch's rows.
 _AVERAGED = re.compile(r"(?i)[a-z0-9]*(hit|busy|stalled|conflict|percent|util|utilization|occupancy\w*)$")
@@ -23,8 +25,8 @@ def read_dispatches(sheet: Sheet, context: Sequence[Sheet], warnings: list[Notic
     gpus = gpus_near(sheet.path, context)
     header = next(sheet.rows(), [])
     counters = {column_key(name): name for name in header if COUNTER_COLUMN.match(name) or _AVERAGED.match(name)}
-    dispatches: dict[tuple[str | None, ...], Dispatch] = {}
-    readings: dict[tuple[str | None, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    dispatches: dict[_Key, Dispatch] = {}
+    readings: dict[_Key, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for position, record in enumerate(_whole_records(sheet, header, warnings)):
         number = record.get("dispatch_id") or record.get("index") or record.get("correlation_id") or str(position)
         key = (number, record.get("process_id"), record.get("kernel_name"))

@@ -4,7 +4,7 @@ import codecs
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -96,6 +96,16 @@ def open_sheet(path: Path) -> Sheet | None:
         if kind := _kind([column_key(cell.strip(' "')) for cell in line.split(delimiter)]):
             return Sheet(path, kind, encoding, delimiter, index)
     return None
+
+
+def nearest_sheet(origin: Path, sheets: Iterable[Sheet]) -> Sheet | None:
+    """The one whose path begins most like `origin`: the files of one run share a folder and a prefix."""
+    return max(sheets, key=lambda sheet: shared_start(str(sheet.path), str(origin)), default=None)
+
+
+def shared_start(one: Sequence[str], other: Sequence[str]) -> int:
+    differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def encoding_of(head: bytes) -> str:

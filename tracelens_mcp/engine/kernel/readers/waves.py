@@ -78,9 +78,9 @@ def read_waves(
         lines = {instruction.code_line for instruction in executed}
         ended = executed[-1].text.startswith("s_endpgm")
         early += ended and len(lines) < _EARLY_EXIT_SHARE * len(listing) and not lines & writers
-        recorded = {wait: {each.code_line for each in waited} for wait, waited in file.wave.waitcnt or ()}
-        for wait, waited in (recorded or replay_counters(executed)).items():
-            producers[wait] |= waited & by_line.keys()
+        recorded = [(wait, {each.code_line for each in waited}) for wait, waited in file.wave.waitcnt or ()]
+        for wait, waited in recorded or replay_counters(executed).items():
+            producers[wait].update(filter(by_line.__contains__, waited))
     if partial:
         message = (
             f"{plural(partial, 'wave file')} could not be read or decoded in full, so waits and wave counts may be "
