@@ -198,3 +198,14 @@ def test_random_damage_to_one_element_spares_the_distant_ones(path):
         damaged[chance.randrange(len(damaged))] = chance.choice(b'"\\{}[],: x\n\0\xff')
         items, _, _ = read(path, document(*elements[:4], damaged, *elements[5:]))
         assert {0, 1, 2, 3, 6, 7, 8} <= {item.get("n") for item in items if isinstance(item, dict)}, damaged
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(("filler", "resumes_at"), [("", "{"), ("\0" * 4096, '"name"'), ("\0" * 4096, "{")])
+def test_a_hole_is_reported_as_a_loss_and_joins_no_two_elements(path, indent, filler, resumes_at):
+    elements = [{"n": n, "name": f"name {n}", "again": n} for n in range(9)]
+    text = json.dumps(elements, indent=indent)
+    text = text[: text.index("me 2")] + filler + text[text.rindex(resumes_at, 0, text.index("name 6")) :]
+    items, _, notices = read(path, text.encode())
+    assert items == elements[:2] + elements[6 if resumes_at == "{" else 7 :]
+    assert list(notices) == ["unreadable_events"]

@@ -78,7 +78,7 @@ def test_flows_stand_in_for_missing_correlations(read):
         ("gpu_memcpy", "Memcpy HtoD (Pinned -> Device)", {}, GpuKind.MEMCPY, Direction.HOST_TO_DEVICE, None),
         ("gpu_memcpy", "Memcpy PtoP (Device -> Device)", {}, GpuKind.MEMCPY, Direction.PEER_TO_PEER, None),
         ("gpu_memcpy", "Memcpy DtoD", {"size": "4", "kind": "2"}, GpuKind.MEMCPY, Direction.DEVICE_TO_HOST, 4),
-        ("gpu_memcpy", "Memcpy DtoD", {"size": "8", "kind": "4"}, GpuKind.MEMCPY, Direction.DEVICE_TO_DEVICE, 8),
+        ("gpu_memcpy", "Memcpy DtoD", {"bytes": "8", "kind": "4"}, GpuKind.MEMCPY, Direction.DEVICE_TO_DEVICE, 8),
         ("kernel", "MEMORY_COPY_DEVICE_TO_HOST", {"size": "9"}, GpuKind.MEMCPY, Direction.DEVICE_TO_HOST, 9),
         ("kernel", "__amd_rocclr_copyBuffer", {"kind": "3"}, GpuKind.MEMCPY, Direction.DEVICE_TO_DEVICE, None),
         ("kernel", "__amd_rocclr_fillBufferAligned", {}, GpuKind.MEMSET, Direction.UNKNOWN, None),

@@ -5,7 +5,7 @@ import re
 from tracelens_mcp.engine.limits import JSON_DEPTH
 from tracelens_mcp.engine.readers.jsonstream.damage import Fault
 from tracelens_mcp.engine.readers.jsonstream.nesting import too_deep
-from tracelens_mcp.engine.readers.jsonstream.strings import KEY, escaped, key_text, string_end
+from tracelens_mcp.engine.readers.jsonstream.strings import KEY, escaped, holds_wreckage, key_text, string_end
 
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SEPARATORS = re.compile(rb"[ \t\r\n,]*+")
@@ -40,6 +40,7 @@ class Repair:
         self._room = JSON_DEPTH.value - depth
         self._in_object = in_object
         self._closers: list[bytes] = []
+        self._outer_keys: set[bytes] = set()
 
     def run(self) -> None:
         self._value()
@@ -83,7 +84,12 @@ class Repair:
         key = _KEY.match(self._text, self.position)
         if key is None:
             raise Incomplete if _UNFINISHED_KEY.match(self._text, self.position) else Unreadable(self.position)
-        self.output += escaped(key_text(key[0]), self.faults) + b":"
+        name = bytes(key_text(key[0]))
+        if len(self._closers) == 1:
+            if name in self._outer_keys:  # the start of one event joined to the end of another
+                raise Unreadable(self.position)
+            self._outer_keys.add(name)
+        self.output += escaped(name, self.faults) + b":"
         self.position = key.end()
 
     def _value(self) -> None:
@@ -97,13 +103,20 @@ class Repair:
             self.output += first
             self.position += 1
         elif first == b'"':
-            end = string_end(self._text, self.position, in_object)
-            if end is None:
-                raise Incomplete
-            self.output += escaped(bytes(self._text[self.position + 1 : end - 1]), self.faults)
-            self.position = end
+            self._string(in_object)
         else:
             self._bare_word(in_object)
+
+    def _string(self, in_object: bool) -> None:
+        end = string_end(self._text, self.position, in_object)
+        if end is None:
+            raise Incomplete
+        body = bytes(self._text[self.position + 1 : end - 1])
+        if holds_wreckage(body):
+            # The last object that opens in it may be a whole event.
+            raise Unreadable(self.position + 1 + body.rfind(b"{") if b"{" in body else end)
+        self.output += escaped(body, self.faults)
+        self.position = end
 
     def _bare_word(self, in_object: bool) -> None:
         word = self._skip(_BARE_WORD).rstrip(b" \t\r")

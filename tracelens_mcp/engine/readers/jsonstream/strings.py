@@ -18,7 +18,8 @@ _CLOSING_QUOTE = {True: re.compile(b'"' + _AFTER_MEMBER), False: re.compile(b'"'
 _QUOTED = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 _ESCAPE = rb'\\(?:["\\/bfnrt]|u(?i:d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))'
 _SOUND_ESCAPES = re.compile(rb"[^\\]*+(?:" + _ESCAPE + rb"[^\\]*+)*+")
-_ESCAPE_OR_QUOTE = re.compile(rb'(\\.)|"', re.DOTALL)
+_MEMBER_ON_NEW_LINE = re.compile(rb"\n[ \t]*+(?:\{\s*+)?" + KEY)
+_OPENS_OBJECT = re.compile(rb"\{\s*+" + KEY)
 _STRUCTURE = re.compile(rb'["{}\[\]()\n]')
 _CONTROL = re.compile(rb"[\x00-\x1f]")
 
@@ -59,15 +60,24 @@ def _balanced_ends(text: bytearray, start: int, first: int, closing: re.Pattern[
             return  # going on would swallow the next event
 
 
+def holds_wreckage(body: bytes) -> bool:
+    """Whether a string is really the seam of a hole in the file, with parts of other values in it."""
+    if b"\0" * 8 in body or _MEMBER_ON_NEW_LINE.search(body):
+        return True
+    return body.count(b'"') % 2 == 1 and bool(_OPENS_OBJECT.match(body, max(body.rfind(b"{"), body.rfind(b"}"), 0)))
+
+
 def escaped(body: bytes, faults: set[Fault]) -> bytes:
     """A valid JSON string for what stood between the quotes."""
     if not _SOUND_ESCAPES.fullmatch(body):
         # One bad escape shows that none was meant: the \n of "pkg\utils\net.py" is no newline.
         faults.add(Fault.BACKSLASHES)
         body = body.replace(b"\\", b"\\\\")
-    if b'"' in body and (quoted := _ESCAPE_OR_QUOTE.sub(lambda found: found[1] or b'\\"', body)) != body:
-        faults.add(Fault.QUOTES)
-        body = quoted
+    if b'"' in body:
+        body = body.replace(b"\\\\", b"\\u005c")  # so that a backslash before a quote can only be its escape
+        if body.count(b'"') > body.count(b'\\"'):
+            faults.add(Fault.QUOTES)
+            body = body.replace(b'\\"', b'"').replace(b'"', b'\\"')
     if _CONTROL.search(body):
         faults.add(Fault.CONTROL_CHARACTERS)
         for code in range(0x20):

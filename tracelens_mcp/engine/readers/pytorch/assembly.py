@@ -116,7 +116,7 @@ class _Assembly:
             gpu_thread = thread[self._lane_of_queue[tables.gpu.stream]]
             tables.host, tables.gpu = correlate_by_flows(tables.host, tables.gpu, gpu_thread, tables.launch_flows)
         streams = self._set_streams(tables)
-        tables.host, tables.gpu, names = tidy_names(tables.host, tables.gpu, list(self._collected.names))
+        tables.host, tables.gpu, names = tidy_names(tables.host, tables.gpu, self._collected.names)
         tables.host, tables.gpu, blobs = tidy_blobs(tables.host, tables.gpu, list(self._collected.blobs))
         tables.gpu = describe_copies(tables.host, tables.gpu, names, blobs)
         origin = _count_from_first_event(tables)

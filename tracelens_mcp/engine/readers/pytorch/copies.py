@@ -30,6 +30,7 @@ _HIP_MEMCPY_KINDS = {1: Direction.HOST_TO_DEVICE, 2: Direction.DEVICE_TO_HOST, 3
 
 class _CopyCall(msgspec.Struct):
     size: Any = None
+    bytes: Any = None  # its name in later versions
     kind: Any = None
 
 
@@ -85,4 +86,4 @@ def _size_and_direction(blob: bytes) -> tuple[int, int]:
         call = msgspec.json.decode(blob, type=_CopyCall)
     except msgspec.DecodeError:
         return NONE, Direction.UNKNOWN
-    return max(whole(call.size), NONE), _HIP_MEMCPY_KINDS.get(whole(call.kind), Direction.UNKNOWN)
+    return max(whole(call.size), whole(call.bytes), NONE), _HIP_MEMCPY_KINDS.get(whole(call.kind), Direction.UNKNOWN)

@@ -1,12 +1,12 @@
 """Names as written, to the names and kinds of the tables."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
-from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans, Interner
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans
 
 _MODULE = "nn.Module: "
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -16,28 +16,26 @@ _UNDO_ESCAPES = str.maketrans({"\n": r"\n", "\t": r"\t", "\r": r"\r", "\b": r"\b
 _BUILT_IN_RANGES = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#")
 
 
-def tidy_names(host: HostSpans, gpu: GpuEvents, written: Sequence[object]) -> tuple[HostSpans, GpuEvents, list[str]]:
+def tidy_names(host: HostSpans, gpu: GpuEvents, pool: Iterable[object]) -> tuple[HostSpans, GpuEvents, list[str]]:
     """Gives a pool of only the names in use. Each distinct name is looked at once."""
-    pool = Interner[str]()
-    kind, name = host.kind.copy(), host.name.copy()
-    for old_kind, tidy in (
-        (HostKind.FRAME, _frame),
-        (HostKind.OP, _op),
-        (HostKind.ANNOTATION, None),
-        (HostKind.API, None),
-    ):
-        rows = np.flatnonzero(host.kind == old_kind)
-        old = host.name[rows]
+    written = ["" if name is None else str(name) for name in pool]
+    is_frame, is_op = host.kind == HostKind.FRAME, host.kind == HostKind.OP
+    kind = host.kind.copy()
+    kind[is_frame & _starts_with(written, host.name[is_frame], _MODULE)[host.name]] = HostKind.MODULE
+    kind[is_op & _starts_with(written, host.name[is_op], _BUILT_IN_RANGES)[host.name]] = HostKind.ANNOTATION
+
+    names: dict[str, int] = {}
+
+    def renumbered(old: Ints, tidy: Callable[[str], str]) -> Ints:
         used = _used(old, len(written))
-        new_name, new_kind = np.zeros(len(written), np.int32), np.full(len(written), old_kind, np.int8)
-        texts = _texts(written, used)
-        if tidy and texts:
-            new_kind[used], texts = zip(*map(tidy, texts), strict=True)  # type: ignore[assignment]
-        new_name[used] = list(map(pool.__getitem__, texts))
-        kind[rows], name[rows] = new_kind[old], new_name[old]
-    used = _used(gpu.name, len(written))
-    new_name[used] = list(map(pool.__getitem__, _texts(written, used)))
-    return host.replace(kind=kind, name=name), gpu.replace(name=new_name[gpu.name]), list(pool)
+        new = np.zeros(len(written), np.int32)
+        new[used] = [names.setdefault(tidy(written[index]), len(names)) for index in used]
+        return new[old]
+
+    name = np.empty_like(host.name)
+    name[is_frame] = renumbered(host.name[is_frame], _frame_name)
+    name[~is_frame] = renumbered(host.name[~is_frame], str)
+    return host.replace(kind=kind, name=name), gpu.replace(name=renumbered(gpu.name, str)), list(names)
 
 
 def tidy_blobs(host: HostSpans, gpu: GpuEvents, written: Sequence[bytes]) -> tuple[HostSpans, GpuEvents, list[bytes]]:
@@ -56,20 +54,16 @@ def _used(indices: Ints, count: int) -> list[int]:
     return np.flatnonzero(seen).tolist()
 
 
-def _texts(written: Sequence[object], used: list[int]) -> list[str]:
-    return ["" if (name := written[index]) is None else str(name) for index in used]
+def _starts_with(written: list[str], among: Ints, prefix: str | tuple[str, ...]) -> Mask:
+    found = np.zeros(len(written), np.bool_)
+    found[[index for index in _used(among, len(written)) if written[index].startswith(prefix)]] = True
+    return found
 
 
-def _frame(name: str) -> tuple[int, str]:
-    if name.startswith(_MODULE):
-        return HostKind.MODULE, name[len(_MODULE) :]
+def _frame_name(name: str) -> str:
     if " at 0x" in name:
         name = _ADDRESS.sub("", name)
     if not name.isprintable() and (path := _WINDOWS_PATH.match(name)):
         # "pkg\net\train.py" is valid JSON, but its writer meant no newline and no tab.
         name = path[0].translate(_UNDO_ESCAPES) + name[path.end() :]
-    return HostKind.FRAME, name
-
-
-def _op(name: str) -> tuple[int, str]:
-    return HostKind.ANNOTATION if name.startswith(_BUILT_IN_RANGES) else HostKind.OP, name
+    return name.removeprefix(_MODULE)
