@@ -70,7 +70,12 @@ def test_kernel_names_tell_tf32_and_a_lists_dtype():
 
 
 @pytest.mark.parametrize(
-    ("name", "args", "advice"), [("aten::mm", {}, "record_shapes"), ("MmBackward0", ADDMM, "aten ops inside")]
+    ("name", "args", "advice"),
+    [
+        ("aten::mm", {}, "record_shapes"),
+        ("MmBackward0", ADDMM, "aten ops inside"),
+        ("aten::_foreach_sqrt", {"Input Dims": [[]], "Input type": ["TensorList"]}, "left out"),
+    ],
 )
 def test_what_cannot_be_replayed_is_refused(name, args, advice):
     with pytest.raises(TraceLensError, match=advice):
@@ -155,7 +160,7 @@ def test_indices_cover_the_table():
     ("name", "args", "advice"),
     [
         ("mylib::fused", ADDMM, "--import"),
-        ("aten::_foreach_sqrt", {"Input Dims": [[]], "Input type": ["TensorList"]}, "Edit INPUTS"),
+        ("aten::einsum", {"Input Dims": [[], [[2]], []], "Input type": ["", "TensorList", ""]}, "Edit INPUTS"),
         ("aten::mm", {"Input Dims": [[2, 3], [4, 5]], "Input type": ["float", "float"]}, "cannot be multiplied"),
     ],
 )

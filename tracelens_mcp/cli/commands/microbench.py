@@ -44,7 +44,8 @@ def command(
     if as_json:
         say_json(arch.model_dump(mode="json", exclude_none=True))
         return
-    rows = [(f"{math} TFLOPS", rate, arch.peak_tflops.get(math)) for math, rate in arch.max_achievable_tflops.items()]
+    ceilings = {math: arch.ceiling(math) for math in arch.max_achievable_tflops}
+    rows = [(f"{math} TFLOPS", found.tflops, found.peak_tflops) for math, found in ceilings.items() if found]
     rows.append(("memory GB/s", arch.bandwidth_gb_per_s, arch.peak_bandwidth_gb_per_s))
     figures = table(("rate", "measured", "published peak"), rows)
     say_markdown(f"{escape(arch.name)}\n\n{figures}\n\nWrote {escape(str(path))}. Pass it as --arch.")

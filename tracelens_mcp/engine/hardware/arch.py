@@ -114,6 +114,8 @@ class Arch(_Section):
         if achievable is None and math in _TWINS and (peak or not self.peak_tflops):
             achievable = self.max_achievable_tflops.get(_TWINS[math])
         if achievable:
+            if peak is None and math == "matrix_fp32" and self.vendor == "nvidia":
+                peak = self.peak_tflops.get("vector_fp32")
             return Ceiling(achievable, "max-achievable", peak)
         if peak:
             return Ceiling(peak, "peak", peak)

@@ -14,6 +14,7 @@ from tracelens_mcp.engine.trace.tables import Device
 _BRANDS = {"AMD", "INSTINCT", "NVIDIA", "TESLA", "GEFORCE", "RTX"}
 # Editions that share a model number with a bundled GPU, but not its clocks or memory.
 _OTHER_EDITIONS = {"NVL", "TI", "D", "LAPTOP", "MIG", "SXM3", "3E"}
+_GENERIC_WORD = re.compile(r"RADEON|GRAPHICS|DEVICE|GPU|AGENT|UNKNOWN|GFX\w+|0X\w+|\d{1,2}")
 _VENDOR_BY_WARP_SIZE = {64: "amd", 32: "nvidia"}
 _USABLE_MEMORY = (0.88, 1.02)  # share of the nominal size that a driver reports
 
@@ -59,7 +60,7 @@ def recognise(device: Device) -> Arch | None:
         return None
     candidates = [arch for arch in bundled() if _same_chip(arch, device)]
     memory_gib = device.memory_bytes / 2**30 if device.memory_bytes else _memory_in_name(words)
-    if any(re.search(r"\d", word) and not re.match(r"GFX|0X", word) for word in words):
+    if not all(map(_GENERIC_WORD.fullmatch, words)):
         candidates = [arch for arch in candidates if _words(arch.name)[0] in words]
         candidates = _preferring(candidates, lambda arch: _has_memory(arch, memory_gib))
         # A virtual GPU may show less memory than its model has; only another model shows more.

@@ -44,6 +44,12 @@ def replay_script(name: str, args: Mapping[str, Any], measured_us: float | None,
             "Replay one of the aten ops inside it; inspect lists them.",
         )
     spellings = types if isinstance(types := args.get("Input type"), list) else []
+    if any(kind == "TensorList" and not operand.items for operand, kind in zip(operands, spellings, strict=False)):
+        raise TraceLensError(
+            "not_available",
+            f"{shorten(name, 80)!r} takes a list of tensors whose shapes the profiler left out, as it does for lists "
+            "of more than 30. Record a smaller model, or pick another op.",
+        )
     list_dtype = _list_dtype(operands, spellings, kernels)
     inputs = [_input(operand, str(spelling), list_dtype) for operand, spelling in zip_longest(operands, spellings)]
     template = resources.files(__package__).joinpath("replay_script.py.template").read_text(encoding="utf-8")

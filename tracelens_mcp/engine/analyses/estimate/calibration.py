@@ -15,8 +15,8 @@ class Calibration:
     """Stands in for a max-achievable rate, as a share of the published peak, where none was measured."""
     tile_rate: float
     """An endless, very large tile's rate, as a share of the max-achievable one."""
-    half_rate_edge: float
-    """A square tile with this edge runs at half that rate, since it reuses too little of what it loads."""
+    cache_speedup: float
+    """How much faster than from memory the compute units together can load tiles from cache."""
     tile_overhead_k: float
     """A tile's start and its write-back, as extra steps along K."""
     overlap: float
@@ -33,30 +33,31 @@ class Calibration:
 
 
 NVIDIA = Calibration(
-    launch_us=3.4,
+    launch_us=3.3,
     bandwidth_share=0.9,
-    peak_share=0.7,
+    peak_share=0.66,
     tile_rate=1.2,
-    half_rate_edge=6,
-    tile_overhead_k=140,
-    overlap=3,
-    misaligned_slowdown=6.7,
+    cache_speedup=5,
+    tile_overhead_k=150,
+    overlap=3.6,
+    misaligned_slowdown=7.4,
     convolution_slowdown=1.2,
-    convolution_extra_us=1.8,
+    convolution_extra_us=1.5,
     attention_rate=1.04,
-    attention_backward_slowdown=1.2,
-    softmax_cost=75,
+    attention_backward_slowdown=1.1,
+    softmax_cost=80,
 )
 AMD = replace(
     NVIDIA,
     launch_us=4,
     bandwidth_share=0.75,
-    tile_rate=0.94,
-    tile_overhead_k=270,
+    peak_share=0.7,
+    tile_rate=0.98,
+    tile_overhead_k=370,
     misaligned_slowdown=1.3,
-    convolution_slowdown=5,
-    convolution_extra_us=17.5,
-    attention_rate=0.43,
+    convolution_slowdown=4.3,
+    convolution_extra_us=24,
+    attention_rate=0.52,
 )
 
 

@@ -6,6 +6,7 @@ from math import ceil, prod
 
 from tracelens_mcp.engine.analyses.estimate.calibration import Calibration, calibration_for
 from tracelens_mcp.engine.analyses.estimate.tiling import Product, Tiling, misaligned
+from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.hardware.arch import Arch, Ceiling
 
@@ -17,7 +18,7 @@ _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _PARTIAL_SUM_BYTES = 8  # split-K writes each partial sum as fp32, and reads it back
 _QUERY_TILE = 128
 _LEAST_KEYS_PER_SPLIT = 256
-_NOT_MEASURED = 0.95  # a ceiling this close to the published peak is that peak under another name
+_NOT_MEASURED = 0.99  # a ceiling this close to the published peak is that peak under another name
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Prediction:
 class _Machine:
     flops_per_us: float
     bytes_per_us: float
+    element_bytes: float
     compute_units: int | None
     fit: Calibration
 
@@ -56,7 +58,8 @@ def prediction(cost: Cost, arch: Arch) -> Prediction | None:
     tflops = fit.peak_share * peak if peak and ceiling.tflops >= _NOT_MEASURED * peak else ceiling.tflops
     bandwidth = min(arch.bandwidth_gb_per_s, fit.bandwidth_share * (peak_bandwidth or arch.bandwidth_gb_per_s))
     try:
-        found = model(cost, _Machine(tflops * 1e6, bandwidth * 1e3, arch.compute_units, fit))
+        element_bytes = SIZES[cost.parameters["dtype"]]
+        found = model(cost, _Machine(tflops * 1e6, bandwidth * 1e3, element_bytes, arch.compute_units, fit))
     except KeyError:  # a user's cost model may take a family's name without giving its sizes
         return None
     return replace(found, time_us=max(found.time_us, max(roofline_times_us(cost, ceiling, arch)) + fit.launch_us))
@@ -130,10 +133,11 @@ def _best_tiling(product: Product, moved_bytes: float, slowdown: float, machine:
 
 def _tiled_us(tiling: Tiling, moved_bytes: float, slowdown: float, machine: _Machine) -> float:
     fit, (batch, m, n, k) = machine.fit, tiling.product
-    area = tiling.tile_m * tiling.tile_n
-    edge = 2 * area / (tiling.tile_m + tiling.tile_n)  # of the square tile that reuses as much
-    unit_rate = machine.flops_per_us / tiling.compute_units * fit.tile_rate * edge / (edge + fit.half_rate_edge)
-    tile_us = 2 * area * (ceil(k / tiling.split_k) + fit.tile_overhead_k) / unit_rate * slowdown
+    steps = ceil(k / tiling.split_k) + fit.tile_overhead_k
+    multiply_us = 2 * tiling.tile_m * tiling.tile_n * slowdown / (machine.flops_per_us * fit.tile_rate)
+    loaded = (min(tiling.tile_m, m) + min(tiling.tile_n, n)) * machine.element_bytes
+    load_us = loaded / (machine.bytes_per_us * fit.cache_speedup)  # small tiles reuse too little of what they load
+    tile_us = steps * max(multiply_us, load_us) * tiling.compute_units
     if tiling.split_k == 1:
         return machine.time_us(tiling.waves * tile_us, moved_bytes)
     partial_sums = _PARTIAL_SUM_BYTES * batch * m * n * tiling.split_k
