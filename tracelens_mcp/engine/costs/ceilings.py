@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 _TF32_KERNEL = re.compile(
     r"tf32|xf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)|s1688gemm(?!_(fp16|f16|bf16))|_MX_X_", re.I
@@ -10,9 +11,14 @@ _MATRIX_TYPES = {"fp4x2": "fp4", "uint8": "int8", "int4": "int8"}
 _VECTOR_TYPES = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64", "complex128": "fp64"}
 
 
+@lru_cache(maxsize=4096)
+def is_tf32_kernel(kernel: str) -> bool:
+    return _TF32_KERNEL.search(kernel) is not None
+
+
 def matrix_math(dtype: str, kernels: Sequence[str] = ()) -> str:
     """For matrix products. The kernel's name goes first: fp32 tensors may be multiplied as TF32."""
-    if dtype == "fp32" and any(_TF32_KERNEL.search(kernel) for kernel in kernels):
+    if dtype == "fp32" and any(map(is_tf32_kernel, kernels)):
         return "matrix_tf32"
     if dtype in ("complex64", "complex128", "int32", "int64"):
         return vector_math(dtype)
