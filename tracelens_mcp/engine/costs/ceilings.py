@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 _TF32_KERNEL = re.compile(
-    r"tf32|xf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)|s1688gemm(?!_(fp16|f16|bf16))|_MX_X_", re.I
+    r"tf32|xf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)|s1688gemm(?!_(fp16|f16|bf16))|_S_MX_", re.I
 )
 _MATRIX_TYPES = {"fp4x2": "fp4", "uint8": "int8", "int4": "int8"}
 _VECTOR_TYPES = {"fp16": "fp16", "bf16": "bf16", "fp64": "fp64", "complex128": "fp64"}

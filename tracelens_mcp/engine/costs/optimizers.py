@@ -6,44 +6,47 @@ from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import Operands, UnreadableError
 from tracelens_mcp.engine.costs.registry import cost_model
 
-# FLOPs for each parameter, and the slots of the lists that hold its state.
+# FLOPs for each parameter, the slots of the lists that hold its state, and how many of those are usually filled.
 _OPTIMIZERS = {
-    "aten::_fused_adam_": (12, (2, 3, 4)),
-    "aten::_fused_adamw_": (12, (2, 3, 4)),
-    "aten::_fused_sgd_": (4, (2,)),
-    "aten::_fused_adagrad_": (6, (2,)),
+    "aten::_fused_adam_": (12, (2, 3, 4), 2),
+    "aten::_fused_adamw_": (12, (2, 3, 4), 2),
+    "aten::_fused_sgd_": (4, (2,), 1),
+    "aten::_fused_adagrad_": (6, (2,), 1),
 }
 _ONLY_READ = ("_foreach_norm", "_foreach_max")
 _OVERWRITE = ("_foreach_zero", "_foreach_copy")
+_CHUNK = 65_536  # elements for each block of a multi-tensor kernel
+_FROM_GRID = "The lists' shapes are not recorded: sized from the launch grids, which round each tensor up to 65,536."
 
 
 def _elements(operands: Operands, slot: int) -> int:
     return sum(item.numel for item in operands.at(slot).items)
 
 
-def _first_list(call: OpCall, operands: Operands) -> tuple[int, str]:
-    """The profiler records no shapes for a long list."""
-    elements, dtype = _elements(operands, 0), dtype_in_kernels(call.kernels)
+def _first_list(call: OpCall, operands: Operands) -> tuple[int, str, tuple[str, ...]]:
+    """Elements, type and assumptions. The profiler records no shapes for a long list; its launches' `blocks` tell."""
+    recorded, dtype = _elements(operands, 0), dtype_in_kernels(call.kernels)
+    elements = recorded or round(call.context.get("blocks", 0) * _CHUNK)
     if not elements or dtype is None:
         raise UnreadableError
-    return elements, dtype
+    return elements, dtype, () if recorded else (_FROM_GRID,)
 
 
 @cost_model(*_OPTIMIZERS, category="optimizer")
 def optimizer_step(call: OpCall, operands: Operands) -> Cost:
     """Reads parameters, gradients and state; writes parameters and state."""
-    per_element, state_slots = _OPTIMIZERS[call.name]
-    elements, dtype = _first_list(call, operands)
-    state = sum(_elements(operands, slot) for slot in state_slots)
+    per_element, state_slots, usual_states = _OPTIMIZERS[call.name]
+    elements, dtype, assumed = _first_list(call, operands)
+    state = usual_states * elements if assumed else sum(_elements(operands, slot) for slot in state_slots)
     read, written = bytes_of(2 * elements + state, dtype), bytes_of(elements + state, dtype)
-    return streaming_cost("optimizer", dtype, per_element * elements, read, written, elements=elements)
+    return streaming_cost("optimizer", dtype, per_element * elements, read, written, *assumed, elements=elements)
 
 
 @cost_model(pattern=r"aten::(_foreach_\w+|_amp_foreach_non_finite_check_and_unscale_)", category="multi_tensor_apply")
 def foreach(call: OpCall, operands: Operands) -> Cost:
     name = base_name(call.name)
-    elements, dtype = _first_list(call, operands)
-    read = sum(_elements(operands, slot) for slot in range(name in _OVERWRITE, len(operands)))
-    written = 0 if name in _ONLY_READ else elements
+    elements, dtype, assumed = _first_list(call, operands)
+    read = bytes_of((call.args["Input type"].count("TensorList") - (name in _OVERWRITE)) * elements, dtype)
+    written = 0 if name in _ONLY_READ else bytes_of(elements, dtype)
     flops = 0 if name in _OVERWRITE else elements
-    return streaming_cost("foreach", dtype, flops, bytes_of(read, dtype), bytes_of(written, dtype), elements=elements)
+    return streaming_cost("foreach", dtype, flops, read, written, *assumed, elements=elements)

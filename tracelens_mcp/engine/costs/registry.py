@@ -105,7 +105,7 @@ def cost_of(call: OpCall) -> Cost | None:
         return None
     try:
         cost = model.function(call, operands_of(call.args))
-    except (UnreadableError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (UnreadableError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         _log.debug("No cost for %r: %r", call.name, error)
         return None
     if cost is None or not (0 <= cost.bytes < _MAX_WORK and 0 <= (cost.flops or 0) < _MAX_WORK):
