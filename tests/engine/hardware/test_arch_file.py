@@ -23,6 +23,11 @@ def test_tracelens_microbenchmark_output_is_read(tmp_path):
     assert arch.ceiling("matrix_fp4") is None
 
 
+def test_values_are_taken_as_people_type_them(tmp_path):
+    arch = read(tmp_path, {**LEAST, "format_version": "1", "vendor": "AMD ", "compute_units": 8.0, "mem_bw_gbps": "90"})
+    assert (arch.vendor, arch.compute_units, arch.bandwidth_gb_per_s) == ("amd", 8, 90)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_are_read(tmp_path, encoding):
     assert read(tmp_path, json.dumps(LEAST).encode(encoding)).name == "Mine"

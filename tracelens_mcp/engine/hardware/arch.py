@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tracelens_mcp.engine.errors import nearest
 from tracelens_mcp.engine.text import printable
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 _FORMATS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp6", "fp4", "int8", "int4")
 MATH_TYPES = tuple(f"{unit}_{number}" for unit in ("matrix", "vector") for number in _FORMATS)
+_LEAST_FIGURE = 1e-6
 _TWINS = {"matrix_fp16": "matrix_bf16", "matrix_bf16": "matrix_fp16"}
 
 
@@ -26,17 +27,29 @@ def _measured(rates: dict[str, float]) -> dict[str, float]:
             raise ValueError(
                 f"{math!r:.40} is not a math type; use {', '.join(nearest(math, MATH_TYPES) or MATH_TYPES)}"
             )
-    return {math: rate for math, rate in rates.items() if rate}
+    return {math: rate for math, rate in rates.items() if rate >= _LEAST_FIGURE}
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 Text = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(printable)]
-Figure = Annotated[float, Field(ge=1e-6, le=1e9)]
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
-Rates = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e9)]], AfterValidator(_measured)]
+Figure = Annotated[float, Field(ge=_LEAST_FIGURE, le=1e9), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_not_a_flag)]
+Rates = Annotated[
+    dict[str, Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_not_a_flag)]], AfterValidator(_measured)
+]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Link(_Section):
@@ -71,7 +84,7 @@ class Arch(_Section):
     format_version: Literal[1] = 1
     name: Annotated[Text, Field(max_length=80)]
     aliases: tuple[Text, ...] = ()
-    vendor: Literal["amd", "nvidia"] | None = None
+    vendor: Annotated[Literal["amd", "nvidia"] | None, BeforeValidator(_lower_case)] = None
     gfx: Text | None = None
     compute_capability: Text | None = None
     """As torch.profiler records it, on AMD too."""

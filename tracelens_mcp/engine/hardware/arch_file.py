@@ -18,18 +18,16 @@ _EXAMPLE = '{"name": "My GPU", "mem_bw_gbps": 3000, "max_achievable_tflops": {"m
 def read_arch(path: Path) -> Arch:
     """A file with `format_version` is ours, and an unknown key is a typo. Without it, such keys are skipped."""
     fields = _read_object(path)
-    version = fields.get("format_version")
+    version = fields.pop("format_version", None)
     if version is None:
         fields = {key: value for key, value in fields.items() if key in Arch.model_fields and value not in (None, 0)}
-    elif version != FORMAT_VERSION:
+    elif version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise _refusal(
             path,
             f"format_version is {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade tracelens-mcp.",
         )
     try:
-        return Arch.model_validate_json(orjson.dumps(fields))
-    except orjson.JSONEncodeError:
-        raise _refusal(path, f"it is nested too deeply. The least is {_EXAMPLE}") from None
+        return Arch.model_validate(fields)
     except pydantic.ValidationError as error:
         problems = " ".join(_problem(dict(detail)) for detail in error.errors()[:4])
         raise _refusal(path, f"{problems} The least is {_EXAMPLE}") from None

@@ -17,8 +17,8 @@ class Calibration:
     """An endless, very large tile's rate, as a share of the max-achievable one."""
     cache_speedup: float
     """How much faster than from memory the compute units together can load tiles from cache."""
-    tile_overhead_k: float
-    """A tile's start and its write-back, as extra steps along K."""
+    store_speedup: float
+    """The same for starting a tile and writing it back, which does not overlap its arithmetic."""
     overlap: float
     """The power in which compute and memory time combine: 1 adds them, and infinity takes the longer."""
     misaligned_slowdown: float
@@ -35,31 +35,34 @@ class Calibration:
 NVIDIA = Calibration(
     launch_us=3.3,
     bandwidth_share=0.9,
-    peak_share=0.66,
+    peak_share=0.64,
     tile_rate=1.2,
     cache_speedup=5,
-    tile_overhead_k=150,
+    store_speedup=1.4,
     overlap=3.6,
-    misaligned_slowdown=7.4,
-    convolution_slowdown=1.2,
+    misaligned_slowdown=8,
+    convolution_slowdown=1.25,
     convolution_extra_us=1.5,
     attention_rate=1.04,
     attention_backward_slowdown=1.1,
     softmax_cost=80,
 )
+NVIDIA_BEFORE_HOPPER = replace(NVIDIA, launch_us=5, misaligned_slowdown=3.9)
 AMD = replace(
     NVIDIA,
     launch_us=4,
     bandwidth_share=0.75,
     peak_share=0.7,
     tile_rate=0.98,
-    tile_overhead_k=370,
+    store_speedup=0.5,
     misaligned_slowdown=1.3,
-    convolution_slowdown=4.3,
-    convolution_extra_us=24,
-    attention_rate=0.52,
+    convolution_slowdown=6.2,
+    convolution_extra_us=23,
+    attention_rate=0.36,
 )
 
 
 def calibration_for(arch: Arch) -> Calibration:
-    return AMD if arch.vendor == "amd" else NVIDIA
+    if arch.vendor == "amd":
+        return AMD
+    return NVIDIA_BEFORE_HOPPER if (arch.compute_capability or "").startswith(("6.", "7.", "8.")) else NVIDIA

@@ -67,6 +67,9 @@ def _fit_notices(cost: Cost, arch: Arch) -> list[Notice]:
     if arch.compute_units is None:
         message = f"{arch.name} gives no compute_units, so predicted_us leaves waves out. Add it to the arch file."
         notices.append(Notice("no_compute_units", message))
+    if arch.vendor is None:
+        message = f"{arch.name} gives no vendor, so predicted_us takes its kernels to behave as NVIDIA's do."
+        notices.append(Notice("no_vendor", message))
     if arch.memory_gb and cost.bytes > arch.memory_gb * 2**30:
         message = f"The tensors take {size(cost.bytes)}, more than one {arch.name} holds. Estimate one GPU's share."
         notices.append(Notice("does_not_fit", message))

@@ -17,6 +17,7 @@ _TILES = (
 _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _PARTIAL_SUM_BYTES = 8  # split-K writes each partial sum as fp32, and reads it back
 _QUERY_TILE = 128
+_ATTENTION_START_KEYS = 150  # a tile's start and write-back take as long as this many keys
 _LEAST_KEYS_PER_SPLIT = 256
 _NOT_MEASURED = 0.99  # a ceiling this close to the published peak is that peak under another name
 
@@ -105,7 +106,7 @@ def _attention(cost: Cost, machine: _Machine) -> Prediction:
         tiling = replace(tiling, split_k=max(min(units // tiling.tiles, keys // _LEAST_KEYS_PER_SPLIT), 1))
     # A causal mask skips whole tiles only: each query sees half the keys, and half a tile more.
     needed = keys - min(queries, keys) / 2 if sizes["causal"] else keys
-    steps = needed + fit.tile_overhead_k + (_QUERY_TILE / 2 if sizes["causal"] else 0)
+    steps = needed + _ATTENTION_START_KEYS + (_QUERY_TILE / 2 if sizes["causal"] else 0)
     rate = machine.flops_per_us * fit.attention_rate * width / (width + fit.softmax_cost)
     compute_us = (cost.flops or 0) * steps / needed / rate / tiling.tile_fill / tiling.wave_fill
     if sizes["backward"]:
@@ -133,11 +134,12 @@ def _best_tiling(product: Product, moved_bytes: float, slowdown: float, machine:
 
 def _tiled_us(tiling: Tiling, moved_bytes: float, slowdown: float, machine: _Machine) -> float:
     fit, (batch, m, n, k) = machine.fit, tiling.product
-    steps = ceil(k / tiling.split_k) + fit.tile_overhead_k
-    multiply_us = 2 * tiling.tile_m * tiling.tile_n * slowdown / (machine.flops_per_us * fit.tile_rate)
+    area = tiling.tile_m * tiling.tile_n
+    multiply_us = 2 * area * slowdown / (machine.flops_per_us * fit.tile_rate)
     loaded = (min(tiling.tile_m, m) + min(tiling.tile_n, n)) * machine.element_bytes
     load_us = loaded / (machine.bytes_per_us * fit.cache_speedup)  # small tiles reuse too little of what they load
-    tile_us = steps * max(multiply_us, load_us) * tiling.compute_units
+    store_us = area * machine.element_bytes / (machine.bytes_per_us * fit.store_speedup)
+    tile_us = (ceil(k / tiling.split_k) * max(multiply_us, load_us) + store_us) * tiling.compute_units
     if tiling.split_k == 1:
         return machine.time_us(tiling.waves * tile_us, moved_bytes)
     partial_sums = _PARTIAL_SUM_BYTES * batch * m * n * tiling.split_k
