@@ -11,6 +11,7 @@ KERNELS = ("multi_tensor_apply_kernel<TensorListMetadata<2>, Functor<float, 2> >
     [
         ("_fused_adamw_", 4, 7),
         ("_foreach_add_", 2, 3),
+        ("_foreach_addcmul_", 3, 3),
         ("_foreach_copy_", 2, 2),
         ("_foreach_norm", 1, 1),
         ("_foreach_zero_", 1, 1),
