@@ -59,7 +59,7 @@ def render(result: Bubbles) -> str:
         text.detail_text(result.detail) if result.detail else None,
         text.stall_summary(result),
         text.hotspot_tables(result),
-        text.occupancy_text(result.occupancy),
+        text.occupancy_text(result),
         text.advice_text(result.recommendations),
     )
 

@@ -41,7 +41,7 @@ def render(result: Counters) -> str:
     return text.paragraphs(
         text.capture_line(result.capture),
         text.counter_summary(result),
-        text.occupancy_text(result.occupancy),
+        text.occupancy_text(result),
         text.advice_text(result.recommendations),
         "\n".join(rules),
         text.missing_text(result),

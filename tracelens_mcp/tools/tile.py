@@ -8,7 +8,17 @@ from tracelens_mcp.engine.text import escape, number, percent, table
 from tracelens_mcp.tools.framework.arguments import Arguments
 from tracelens_mcp.tools.framework.definition import Tool
 
-_HEADINGS = ("tile", "LDS bytes", "registers", "waves per CU", "limiter", "FLOP/byte", "regime", "BK to cross ridge")
+_HEADINGS = (
+    "tile",
+    "LDS bytes",
+    "registers",
+    "waves per CU",
+    "limiter",
+    "FLOP/byte a step",
+    "over all K",
+    "regime",
+    "BK to cross ridge",
+)
 
 
 class TileArguments(Arguments):
@@ -49,7 +59,7 @@ def render(result: Tiling) -> str:
     first = estimates[0]
     return (
         f"{shape.M} × {shape.N} × {shape.K} {shape.dtype} on {escape(result.arch)}: {number(result.ai_problem)} "
-        f"FLOP/byte against a ridge of {number(result.soc.ridge_ai_hbm)}, so the whole problem is "
+        f"FLOP/byte against a ridge of {number(first.ridge_ai)}, so the whole problem is "
         f"{result.problem_regime}.\n\n"
         f"{'Estimate' if result.evaluated else 'Best first,'} for {first.assumed_wg_size} threads and "
         f"{first.tile.buffers} buffers; a workgroup may use {first.lds_limit:,} bytes of LDS.\n\n"
@@ -66,6 +76,7 @@ def _row(estimate: TileEstimate) -> tuple[object, ...]:
         f"{estimate.waves_per_cu} ({percent(estimate.occupancy_pct)})",
         estimate.binding_limiter,
         estimate.ai_tile,
+        estimate.ai_tile_full_k,
         estimate.regime,
         estimate.min_bk_to_cross_ridge or "none",
     )

@@ -86,8 +86,9 @@ def _memory(capture: Capture, readings: Readings) -> Memory:
     return Memory(
         read_bytes=None if read is None else round(read),
         write_bytes=None if written is None else round(written),
+        ea0_read_bytes=round(read * len(capture.counters.chosen)) if read is not None and capture.counters else None,
         calibrated=calibrated,
-        achieved_hbm_gbs=rate,
+        achieved_hbm_gbs_rough=rate,
         peak_hbm_gbs=peak,
         hbm_pct_of_peak=ratio(rate, peak, 100),
         l2_hit_rate=_first(hit_rate, readings.get("L2CacheHit")),

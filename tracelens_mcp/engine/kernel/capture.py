@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.costs.dtypes import canonical_dtype
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.hardware.catalog import load_arch, recognise
@@ -24,6 +25,8 @@ from tracelens_mcp.engine.kernel.records import Dispatch, Launch, Profile
 from tracelens_mcp.engine.results.capture import CaptureInfo
 from tracelens_mcp.engine.text import printable, shorten
 from tracelens_mcp.engine.trace.tables import Device
+
+_TYPED_OPERATIONS = re.compile(r"SQ_INSTS_VALU_MFMA_MOPS_(\w{2,6})|sm__ops_path_tensor_src_([a-z]+\d+)\w*\.sum")
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Capture:
         chip = device.gfx or (device.compute_capability and f"CC {device.compute_capability}")
         return CaptureInfo(
             kind=profile.kind if profile else "counters",
+            vendor=self.vendor,
             kernel=shorten(printable(self.kernel), 160),
             tag=profile.tag if profile else None,
             dispatch=profile.dispatch if profile else self.counters.dispatch if self.counters else None,
@@ -91,7 +95,7 @@ def read_capture(
     bundle, warnings = open_bundle(path, access), list[Notice]()
     counted = counted_dispatches(bundle, pick.tag, warnings)
     if counted and (by_counters or not has_instructions(bundle)):
-        capture = _led_by_counters(bundle, choose_dispatches(counted, _of_traced_kernel(bundle, counted, pick)))
+        capture = _led_by_counters(bundle, counted, pick)
     elif has_instructions(bundle):
         capture = _led_by_profile(bundle, choose_profile(bundle, pick), counted, pick.skip)
     else:
@@ -105,9 +109,18 @@ def read_capture(
     return capture
 
 
-def _led_by_counters(bundle: Bundle, counters: CounterSet) -> Capture:
+def _led_by_counters(bundle: Bundle, counted: list[Dispatch], pick: Pick) -> Capture:
+    if bundle.folders and pick.kernel is None and pick.dispatch is None:
+        # A bundle with a thread trace is about that kernel, whatever else the counter passes saw.
+        traced = _profile_if_any(bundle, pick)
+        if traced and (own := _of_kernel(counted, traced.kernel)):
+            pick = replace(pick, kernel=own[0].kernel)
+    counters = choose_dispatches(counted, pick)
     first = counters.chosen[0]
-    profile = profile_from_metrics(counters)
+    same_launch = Pick(pick.tag, first.kernel, counters.dispatch if first.vendor == "nvidia" else None)
+    profile = _profile_if_any(bundle, same_launch)
+    if not (profile and _of_kernel([first], profile.kernel)):
+        profile = profile_from_metrics(counters)
     return Capture(bundle, first.kernel, first.vendor, profile, counters, first.launch, first.device)
 
 
@@ -124,15 +137,10 @@ def _led_by_profile(bundle: Bundle, profile: Profile, counted: list[Dispatch], s
     return capture
 
 
-def _of_traced_kernel(bundle: Bundle, counted: list[Dispatch], pick: Pick) -> Pick:
-    """A bundle with a thread trace is about that kernel, whatever else the counter passes saw."""
-    if not bundle.folders or pick.kernel is not None or pick.dispatch is not None:
-        return pick
-    try:
-        own = _of_kernel(counted, choose_profile(bundle, pick).kernel)
-    except TraceLensError:
-        return pick
-    return replace(pick, kernel=own[0].kernel) if own else pick
+def _profile_if_any(bundle: Bundle, pick: Pick) -> Profile | None:
+    with suppress(TraceLensError):
+        return choose_profile(bundle, pick) if has_instructions(bundle) else None
+    return None
 
 
 def _of_kernel(dispatches: list[Dispatch], kernel: str) -> list[Dispatch]:
@@ -177,6 +185,9 @@ def _arch(capture: Capture, name: str | None) -> Arch | None:
 
 def _matrix_dtype(capture: Capture) -> str | None:
     uses: Counter[str | None] = Counter()
+    for name, count in capture.counters.values.items() if capture.counters else ():
+        if typed := _TYPED_OPERATIONS.fullmatch(name):
+            uses[canonical_dtype(typed[1] or typed[2]) or (typed[1] or typed[2]).lower()] += round(count)
     for instruction in capture.profile.instructions if capture.profile else ():
         uses[matrix_dtype(instruction)] += instruction.hit or instruction.latency
     return next((dtype for dtype, count in uses.most_common() if dtype and count), None)

@@ -6,6 +6,7 @@ from tracelens_mcp.engine.kernel.advice.signals import read_signals
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.capture_commands import instruction_command
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, by_kernel
+from tracelens_mcp.engine.kernel.peaks import peaks
 from tracelens_mcp.engine.kernel.records import Dispatch, ratio
 from tracelens_mcp.engine.results.capture import Language
 from tracelens_mcp.engine.results.counters import Counters, DispatchRow, KernelRow, VendorRule
@@ -13,12 +14,15 @@ from tracelens_mcp.engine.text import printable, shorten
 
 _FEW_COUNTERS = 24
 _RULES = 3
+_ABOUT_STALLS = ("no_instructions", "partial_stalls", "several_captures")  # these do not weaken the counters
 
 
 def counters(capture: Capture, *, limit: int = 10, language: Language | None = None) -> Counters:
     """`limit` bounds the lists of kernels and dispatches."""
     signals, counted = read_signals(capture, language), capture.counters
     figures, info = signals.figures, capture.info()
+    if counted:
+        info = info.model_copy(update={"kind": "counters", "dispatch": counted.dispatch})
     kernels = by_kernel(counted.everything) if counted else []
     own = next((group for group in kernels if counted and group[0].kernel == counted.chosen[0].kernel), [])
     time_ns = counted.time_ns if counted else None
@@ -26,10 +30,11 @@ def counters(capture: Capture, *, limit: int = 10, language: Language | None = N
     return Counters(
         capture=info,
         kernel=info.kernel,
+        dtype=info.dtype,
         dispatches=len(counted.chosen) if counted else 0,
         time_us=ratio(time_ns, 1e3),
         time_s_per_call=ratio(time_ns, 1e9),
-        roofline=signals.roofline,
+        roofline=signals.roofline.model_copy(update=dict(peaks(capture.arch, info.dtype)) if capture.arch else {}),
         memory=figures.memory,
         compute=figures.compute,
         lds=figures.lds,
@@ -88,8 +93,7 @@ def _plain(value: float) -> int | float:
 
 
 def _warnings(capture: Capture, hbm_pct: float | None) -> list[Notice]:
-    # What a page lacks in stalls does not weaken its counters.
-    warnings = [notice for notice in capture.warnings if notice.code not in ("no_instructions", "partial_stalls")]
+    warnings = [notice for notice in capture.warnings if notice.code not in _ABOUT_STALLS]
     if capture.counters is None:
         warnings.append(Notice("no_counters", "The bundle has no counters for this kernel; missing has the commands."))
     if capture.vendor == "amd" and capture.gfx is None:

@@ -80,7 +80,7 @@ def choose_dispatches(everything: list[Dispatch], pick: Pick) -> CounterSet:
             raise not_among("dispatch", pick.dispatch, ids)
     chosen, *other_kernels = by_kernel(matching)
     if other_kernels:
-        message = f"{len(other_kernels) + 1} kernels fit, and this one took longest. kernel or dispatch picks another."
+        message = f"{len(other_kernels) + 1} kernels fit, and this is the busiest. kernel or dispatch picks another."
         warnings.append(Notice("several_kernels", message))
     if pick.dispatch is None:
         if pick.skip >= len(chosen):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from tracelens_mcp.engine.results.capture import Confidence
 from tracelens_mcp.engine.results.counters import Compute, KernelRoofline, Lds, Memory, MissingCounters, Scratch
 
+L1_LED = "memory (mostly L1)"
 SATURATED_PCT = 80
-_BUSY_PCT = 60  # Nsight Compute's own line between a limit of throughput and one of latency
+BUSY_PCT = 60  # Nsight Compute's own line between a limit of throughput and one of latency
 _LEADING_PCT = 40
 _MOSTLY_MATRIX = 0.5
 _MOSTLY_MISSES_PCT = 50
@@ -57,14 +58,14 @@ def bound(figures: Figures) -> KernelRoofline:
     busiest = max(units, key=units.__getitem__)
     top, others = units[busiest], compute if busiest in memory else memory
     confidence: Confidence
-    if top >= _BUSY_PCT:
+    if top >= BUSY_PCT:
         confidence = "high" if top >= SATURATED_PCT else "medium"
     elif not others:
         return _hinted(figures, f"{basis} The other side was not collected.", units)
     elif top >= max(_LEADING_PCT, 2 * max(others.values())):
         confidence, basis = "low", f"{basis} {busiest} leads but is not saturated, so latency matters too."
     else:
-        basis += f" None reaches {_BUSY_PCT}%, so the waves wait rather than saturate a unit."
+        basis += f" None reaches {BUSY_PCT}%, so the waves wait, or a unit that was not measured is the limit."
         return KernelRoofline(bound="latency", bound_basis=basis, confidence="medium", utilisation_pct=units)
     return KernelRoofline(
         bound="memory" if busiest in memory else "compute",

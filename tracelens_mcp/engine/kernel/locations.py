@@ -18,7 +18,7 @@ def location(source: str) -> tuple[str, int | None]:
 
 def brief(source: str) -> str:
     """`file:line` without the folders."""
-    return " -> ".join(path_parts(frame)[-1] for frame in source.split(" -> "))
+    return " -> ".join(path_parts(frame)[-1] for frame in source.split(" -> ") if frame)
 
 
 def shown(text: str) -> str:

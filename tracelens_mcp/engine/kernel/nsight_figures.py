@@ -3,7 +3,7 @@
 from tracelens_mcp.engine.kernel import nsight_names as names
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.capture_commands import capture_command
-from tracelens_mcp.engine.kernel.figures import Figures, Readings
+from tracelens_mcp.engine.kernel.figures import L1_LED, Figures, Readings
 from tracelens_mcp.engine.kernel.records import ratio
 from tracelens_mcp.engine.results.counters import Compute, Lds, Memory, MissingCounters, Scratch
 
@@ -57,7 +57,7 @@ def _memory(capture: Capture, readings: Readings) -> Memory:
         read_bytes=read,
         write_bytes=written,
         calibrated=read is not None,
-        achieved_hbm_gbs=ratio(readings.get(names.DRAM_BYTES_PER_S), 1e9) if rate is None else rate,
+        achieved_hbm_gbs_rough=ratio(readings.get(names.DRAM_BYTES_PER_S), 1e9) if rate is None else rate,
         peak_hbm_gbs=capture.arch.peak_bandwidth_gb_per_s if capture.arch else None,
         hbm_pct_of_peak=readings.get(names.DRAM_PCT, names.DRAM_UNIT_PCT),
         l2_hit_rate=readings.get(names.L2_HIT_PCT),
@@ -76,7 +76,7 @@ def _memory_units(readings: Readings, memory: Memory) -> dict[str, float | None]
         return levels
     # L1's own metric covers active cycles only, so it can pass the overall figure without being the limit.
     l1 = readings.get(names.L1_PCT)
-    return levels | {"L1" if l1 is not None and l1 >= overall - 0.05 else "memory system": overall}
+    return levels | {L1_LED if l1 is not None and l1 >= overall - 0.05 else "memory system": overall}
 
 
 def _missing(capture: Capture, readings: Readings) -> list[MissingCounters]:

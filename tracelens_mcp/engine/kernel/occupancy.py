@@ -13,7 +13,8 @@ _CYCLES_PER_TICK = 4  # SQ_WAVE_CYCLES counts every fourth cycle
 
 
 def occupancy(capture: Capture) -> Occupancy:
-    return _nvidia(capture) if capture.vendor == "nvidia" else _amd(capture)
+    found = _nvidia(capture) if capture.vendor == "nvidia" else _amd(capture)
+    return found.model_copy(update={"available": found.mean_waves is not None})
 
 
 def _amd(capture: Capture) -> Occupancy:
@@ -22,9 +23,9 @@ def _amd(capture: Capture) -> Occupancy:
     residency = profile.residency if profile else None
     notes: list[str] = []
     alloc, lds = _vgpr_alloc(capture, notes) if target else None, launch.lds_bytes
-    if lds == 0 and _uses_lds(capture):
+    if not lds and launch.workgroup_size and _uses_lds(capture):
         lds = None
-        notes.append("The kernel uses LDS but the launch reports none, as dynamic LDS does: waves_per_cu ignores it.")
+        notes.append("The kernel uses LDS, but its size is not recorded (it may be dynamic), so the limit ignores it.")
     fitted = None
     if target is None:
         notes.append(f"The limits of {capture.gfx} are not modelled." if capture.gfx else "Pass arch for the limit.")
@@ -42,6 +43,7 @@ def _amd(capture: Capture) -> Occupancy:
         lds_bytes=lds,
         mean_waves=residency.mean if residency else _mean_waves(values, target),
         peak_waves=residency.peak if residency else None,
+        samples=residency.events if residency else None,
         waves_dispatched=waves,
         grid_waves_per_cu=ratio(waves, capture.compute_units),
         note=" ".join(notes) or None,

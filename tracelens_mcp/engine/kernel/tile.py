@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from tracelens_mcp.engine.costs.dtypes import SIZES, canonical_dtype
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.kernel.peaks import peaks
 from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, NVIDIA_TARGETS, Target, allocated_vgprs, fit, round_up
-from tracelens_mcp.engine.results.tile import GemmShape, Grid, Peaks, Regime, TileEstimate, TileShape, Tiling
+from tracelens_mcp.engine.results.capture import Peaks
+from tracelens_mcp.engine.results.tile import GemmShape, Grid, Regime, TileEstimate, TileShape, Tiling
 
-_SIDES, _DEPTHS = (64, 128, 256), (16, 32, 64, 128, 256)
-_SMALL_SIDES = (16, 32)  # searched only for a side of the problem below 64
+_SEARCHED = (16, 32, 64, 128, 256)
 _ADDRESS_VGPRS = 16
 _LDS_ROUNDING = 512
 _LEAST_WAVES, _ENOUGH_WAVES = 4, 8
+_FEW_WAVES_FACTOR = 0.75  # a rule of thumb for latency that one wave on a SIMD cannot hide
 _CANDIDATES = 5
 _MAX_SIDE = 2**31
 _ODD_SIZES = {"tf32": 4.0, "fp6": 0.75}  # math types that no tensor has
@@ -28,6 +30,8 @@ class _Model:
     input_bytes: float
     output_bytes: float
     ridge: float
+    depth: int
+    """The problem's K."""
 
 
 def tile(
@@ -45,9 +49,8 @@ def tile(
         raise TraceLensError("bad_argument", f"Sizes must be whole numbers from 1 to {_MAX_SIDE:,}.")
     dtype, input_bytes = _element(dtype)
     out_dtype, output_bytes = _element(out_dtype or (dtype if input_bytes >= 2 else "bf16"))
-    peaks = _peaks(arch, dtype)
-    model = _Model(_target(arch), threads, input_bytes, output_bytes, peaks.peak_mfma_gflops / peaks.peak_hbm_gbs)
-    m, n, k = shape
+    soc, (m, n, k) = peaks(arch, dtype), shape
+    model = _Model(_target(arch), threads, input_bytes, output_bytes, _ridge(arch, soc), k)
     if tile:
         estimates = [_estimate(model, TileShape(BM=tile[0], BN=tile[1], BK=tile[2], buffers=buffers))]
     else:
@@ -56,7 +59,7 @@ def tile(
     return Tiling(
         arch=arch.name,
         shape=GemmShape(M=m, N=n, K=k, dtype=dtype, out_dtype=out_dtype),
-        soc=peaks,
+        soc=soc,
         ai_problem=intensity,
         problem_regime=_regime(model, intensity),
         confidence="medium" if arch.vendor == "amd" else "low",
@@ -76,14 +79,12 @@ def _element(spelling: str) -> tuple[str, float]:
     return name, size
 
 
-def _peaks(arch: Arch, dtype: str) -> Peaks:
-    if (ceiling := arch.ceiling(f"matrix_{dtype}")) is None:
-        known = {math.removeprefix("matrix_") for math in arch.peak_tflops | arch.max_achievable_tflops}
-        matrix = ", ".join(sorted(name for name in known if "_" not in name))
-        raise TraceLensError("bad_argument", f"{arch.name} has no matrix rate for {dtype}. It has: {matrix}.")
-    gflops = 1000 * (ceiling.peak_tflops or ceiling.tflops)
-    bandwidth = arch.peak_bandwidth_gb_per_s or arch.bandwidth_gb_per_s
-    return Peaks(dtype=dtype, peak_mfma_gflops=gflops, peak_hbm_gbs=bandwidth, ridge_ai_hbm=gflops / bandwidth)
+def _ridge(arch: Arch, soc: Peaks) -> float:
+    if soc.peak_mfma_gflops and soc.peak_hbm_gbs:
+        return soc.peak_mfma_gflops / soc.peak_hbm_gbs
+    rates = arch.peak_tflops | arch.max_achievable_tflops
+    known = ", ".join(sorted(name.removeprefix("matrix_") for name in rates if name.startswith("matrix_")))
+    raise TraceLensError("bad_argument", f"{arch.name} has no matrix rate for {soc.dtype}. It has: {known}.")
 
 
 def _target(arch: Arch) -> Target:
@@ -130,6 +131,7 @@ def _estimate(model: _Model, tile: TileShape) -> TileEstimate:
         occupancy_pct=100 * waves / target.waves_per_cu,
         binding_limiter="VGPR" if spills else fitted.limiter,
         ai_tile=intensity,
+        ai_tile_full_k=_intensity(model, tile.BM, tile.BN, model.depth),
         ridge_ai=model.ridge,
         regime=_regime(model, intensity),
         min_bk_to_cross_ridge=math.ceil(model.ridge * area * model.output_bytes / margin) if margin > 0 else None,
@@ -139,18 +141,14 @@ def _estimate(model: _Model, tile: TileShape) -> TileEstimate:
 def _search(model: _Model, shape: Sequence[int], buffers: int, units: int | None) -> list[TileEstimate]:
     m, n, k = shape
 
-    def score(estimate: TileEstimate) -> float:
-        """Crossing the ridge, then waves, then intensity; scaled by the share of the GPU that does useful work."""
-        merit = 1000 * (estimate.regime == "compute-bound") + 50 * min(estimate.waves_per_cu, _ENOUGH_WAVES)
+    def score(estimate: TileEstimate) -> tuple[float, float]:
+        """The roofline's share of peak, less what padding, idle CUs and too few waves lose; then the deeper step."""
         sizes = estimate.tile
-        tiles = _tiles(sizes, m, n)
-        useful = m * n * k / (round_up(tiles, units or 1) * sizes.BM * sizes.BN * round_up(k, sizes.BK))
-        return (merit + min(estimate.ai_tile, model.ridge)) * useful
+        useful = m * n * k / (round_up(_tiles(sizes, m, n), units or 1) * sizes.BM * sizes.BN * round_up(k, sizes.BK))
+        hiding = 1 if estimate.waves_per_cu >= _ENOUGH_WAVES else _FEW_WAVES_FACTOR
+        return round(min(1, estimate.ai_tile_full_k / model.ridge) * useful * hiding, 6), estimate.ai_tile
 
-    rows, columns = ((*_SMALL_SIDES, *_SIDES) if side < _SIDES[0] else _SIDES for side in (m, n))
-    shapes = (
-        TileShape(BM=bm, BN=bn, BK=bk, buffers=buffers) for bm, bn, bk in itertools.product(rows, columns, _DEPTHS)
-    )
+    shapes = (TileShape(BM=bm, BN=bn, BK=bk, buffers=buffers) for bm, bn, bk in itertools.product(_SEARCHED, repeat=3))
     fitting = [estimate for each in shapes if (estimate := _estimate(model, each)).waves_per_cu >= _LEAST_WAVES]
     if not fitting:
         raise TraceLensError("bad_argument", f"No tile fits {_LEAST_WAVES} waves on a CU. Lower buffers, or pass tile.")
@@ -168,7 +166,7 @@ def _grid(model: _Model, estimate: TileEstimate, m: int, n: int, units: int | No
     if not (units and at_once):
         verdict = "unknown: the tile does not fit" if units else "unknown: the arch file has no compute_units"
     elif tiles < units:
-        verdict = f"only {tiles} of {units} CUs get a tile: use a smaller one, or split K"
+        verdict = f"{tiles} of {units} CUs get a tile" + (": use a smaller one, or split K" if 2 * tiles <= units else "")
     elif not rounds:
         verdict = f"one round, which fills {100 * tiles / at_once:.0f}% of the slots"
     else:

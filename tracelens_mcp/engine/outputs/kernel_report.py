@@ -78,11 +78,11 @@ def _markdown(
     capture: Capture, counted: Counters, stalls: Bubbles | None, comparison: Comparison | None, warnings: list[Notice]
 ) -> str:
     sections = {
-        "Capture": _capture_table(counted.capture),
+        "Capture": _capture_table(capture.info()),
         "Caveats": "\n".join(f"- {escape(notice.message)}" for notice in warnings),
         "Against the reference": comparison and text.comparison_text(comparison),
         "What to change": text.advice_text(counted.recommendations) or "No signal is strong enough to act on.",
-        "What bounds it": text.paragraphs(text.counter_summary(counted), text.occupancy_text(counted.occupancy)),
+        "What bounds it": text.paragraphs(text.counter_summary(counted), text.occupancy_text(counted)),
         "Where it stalls": stalls and text.stall_summary(stalls),
         "Hotspots": stalls and stalls.hotspots and _hotspots(capture, stalls),
         "What to capture next": _next_captures(capture, counted),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tracelens_mcp.engine.kernel.locations import brief
 from tracelens_mcp.engine.results.bubbles import Bubbles, Comparison, Detail, Hotspot
-from tracelens_mcp.engine.results.capture import CaptureInfo, Evidence, Occupancy, Recommendation
+from tracelens_mcp.engine.results.capture import CaptureInfo, Evidence, Recommendation
 from tracelens_mcp.engine.results.counters import Counters
 from tracelens_mcp.engine.results.map import Snippet
 from tracelens_mcp.engine.text import duration, escape, number, percent, plural, shorten, size, table
@@ -16,6 +16,7 @@ KINDS = {
     "nsight_metrics": "Nsight Compute metrics",
     "counters": "counters",
 }
+_TERMS = {"amd": ("waves", "CU", "LDS"), "nvidia": ("warps", "SM", "shared memory")}
 _UNITS = {"cycles": "cycles", "samples": "samples", "cycles_per_issue": "cycles per issued instruction"}
 
 
@@ -90,16 +91,18 @@ def detail_text(detail: Detail) -> str:
     )
 
 
-def occupancy_text(occupancy: Occupancy) -> str:
+def occupancy_text(result: Bubbles | Counters) -> str:
+    occupancy = result.occupancy
+    waves, unit, lds = _TERMS[result.capture.vendor]
     facts = (
         occupancy.waves_per_cu is not None
-        and f"{occupancy.waves_per_cu} waves fit on a CU ({percent(occupancy.occupancy_pct)})",
+        and f"{occupancy.waves_per_cu} {waves} fit per {unit} ({percent(occupancy.occupancy_pct)})",
         occupancy.binding_limiter and f"limited by {occupancy.binding_limiter}",
         occupancy.vgpr_alloc and f"{occupancy.vgpr_alloc} registers",
-        occupancy.lds_bytes is not None and f"{occupancy.lds_bytes:,} bytes of LDS",
-        occupancy.mean_waves and f"measured mean {occupancy.mean_waves:.1f} waves",
+        occupancy.lds_bytes is not None and f"{occupancy.lds_bytes:,} bytes of {lds}",
+        occupancy.mean_waves and f"measured mean {occupancy.mean_waves:.1f} {waves}",
         occupancy.peak_waves and f"peak {occupancy.peak_waves}",
-        occupancy.grid_waves_per_cu and f"the grid has {number(occupancy.grid_waves_per_cu)} waves per CU",
+        occupancy.grid_waves_per_cu and f"the grid has {number(occupancy.grid_waves_per_cu)} {waves} per {unit}",
     )
     return escape(
         f"Occupancy: {'; '.join(fact for fact in facts if fact) or 'unknown'}. {occupancy.note or ''}".strip()
@@ -149,18 +152,18 @@ def counter_summary(result: Counters) -> str:
     roofline, memory, compute, lds = result.roofline, result.memory, result.compute, result.lds
     figures = {
         "time": result.time_us and duration(result.time_us),
-        "read from memory": _known(memory.read_bytes, "{} ({:,} bytes)", size(memory.read_bytes)),
-        "written to memory": _known(memory.write_bytes, "{} ({:,} bytes)", size(memory.write_bytes)),
-        "bandwidth": _known(memory.achieved_hbm_gbs, "{:,.1f} GB/s"),
-        "peak bandwidth": memory.achieved_hbm_gbs and _known(memory.peak_hbm_gbs, "{:,.0f} GB/s"),
+        "read from memory": _bytes(memory.read_bytes),
+        "written to memory": _bytes(memory.write_bytes),
+        "bandwidth": _known(memory.achieved_hbm_gbs_rough, "{:,.1f} GB/s"),
+        "peak bandwidth": memory.achieved_hbm_gbs_rough and _known(memory.peak_hbm_gbs, "{:,.0f} GB/s"),
         "L2 hit rate": _known(memory.l2_hit_rate, "{:.1f}%"),
         "reads of 32 bytes": _known(memory.partial_32b_frac, "{:.1%}"),
         "sectors per global load": _known(memory.sectors_per_request, "{:.2f}"),
         "global sectors wasted": _known(memory.excess_sector_frac, "{:.1%}"),
         "MFMA share of vector instructions": _known(compute.mfma_inst_frac, "{:.1%}"),
         "matrix cores busy": _known(compute.mfma_busy_pct, "{:.1f}%"),
-        "LDS bank conflicts": _known(lds.bank_conflict_pct, "{:.1f}%"),
-        "LDS conflict cycles": _known(lds.bank_conflict_cycles, "{:,}"),
+        f"{_TERMS[result.capture.vendor][2]} bank conflicts": _known(lds.bank_conflict_pct, "{:.1f}%"),
+        "bank conflict cycles": _known(lds.bank_conflict_cycles, "{:,}"),
         "LDS instructions": _known(lds.instructions, "{:,}"),
         "scratch per thread": _known(result.scratch.bytes_per_thread, "{:,} bytes"),
         "stored to local memory": _known(result.scratch.local_store_bytes, "{:,} bytes"),
@@ -182,8 +185,13 @@ def missing_text(result: Counters) -> str:
     )
 
 
-def _known(value: float | None, template: str, *before: str) -> str | None:
-    return None if value is None else template.format(*before, value)
+def _known(value: float | None, template: str) -> str | None:
+    return None if value is None else template.format(value)
+
+
+def _bytes(count: int | None) -> str | None:
+    """In full too, unless the export has rounded it."""
+    return None if count is None else size(count) + (f" ({count:,} bytes)" if count % 1000 else "")
 
 
 def _pairs(pairs: Iterable[tuple[str, int | None]]) -> str:

@@ -20,6 +20,7 @@ class Classed(Model):
 
 class CaptureInfo(Model):
     kind: CaptureKind
+    vendor: Literal["amd", "nvidia"]
     kernel: str
     tag: str | None
     dispatch: int | None
@@ -34,9 +35,21 @@ class CaptureInfo(Model):
     workgroup_size: int | None
 
 
+class Peaks(Model):
+    dtype: str | None = None
+    peak_mfma_gflops: Rate | None = None
+    peak_valu_gflops: Rate | None = None
+    """For fp32."""
+    peak_hbm_gbs: Rate | None = None
+    ridge_ai_hbm: Rate | None = None
+    """FLOPs a byte above which the GPU's math, not its memory, is the limit."""
+
+
 class Occupancy(Model):
     """On NVIDIA a wave is a warp, a CU an SM, a VGPR a register and LDS shared memory."""
 
+    available: bool = False
+    """Whether resident waves were measured."""
     waves_per_cu: int | None = None
     """How many the kernel's registers, LDS and workgroup size allow."""
     occupancy_pct: Percent | None = None
@@ -49,6 +62,8 @@ class Occupancy(Model):
     """Measured: waves on a CU while it had any."""
     peak_waves: int | None = None
     """Measured: the most on any CU at once."""
+    samples: int | None = None
+    """The wave starts and ends behind those two, in a thread trace."""
     waves_dispatched: int | None = None
     grid_waves_per_cu: Rate | None = None
     """The whole grid's waves over the GPU's CUs. Below `waves_per_cu`, the grid is the limit."""

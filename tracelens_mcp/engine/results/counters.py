@@ -5,16 +5,19 @@ from typing import Literal
 from pydantic import Field
 
 from tracelens_mcp.engine.results.base import Micros, Model, Percent, Rate, Result
-from tracelens_mcp.engine.results.capture import CaptureInfo, Confidence, Occupancy, Recommendation
+from tracelens_mcp.engine.results.capture import CaptureInfo, Confidence, Occupancy, Peaks, Recommendation
 
 
 class Memory(Model):
     read_bytes: int | None = None
     """Bytes that came into L2 from memory."""
     write_bytes: int | None = None
+    ea0_read_bytes: int | None = None
+    """AMD: `read_bytes` summed over the dispatches."""
     calibrated: bool = False
     """Whether `read_bytes` comes from this GPU's own formula, with all its counters present."""
-    achieved_hbm_gbs: Rate | None = None
+    achieved_hbm_gbs_rough: Rate | None = None
+    """Bytes read and written over the time under the profiler."""
     peak_hbm_gbs: Rate | None = None
     hbm_pct_of_peak: Percent | None = None
     l2_hit_rate: Percent | None = None
@@ -48,7 +51,7 @@ class Scratch(Model):
     """NVIDIA: stores to local memory, where spills go."""
 
 
-class KernelRoofline(Model):
+class KernelRoofline(Peaks):
     bound: Literal["memory", "compute", "latency"] | None
     bound_basis: str
     confidence: Confidence | None = None
@@ -86,6 +89,7 @@ class VendorRule(Model):
 class Counters(Result):
     capture: CaptureInfo
     kernel: str
+    dtype: str | None
     dispatches: int
     """How many the figures are the mean of."""
     time_us: Micros | None

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tracelens_mcp.engine.results.base import Model, Percent, Rate, Result
-from tracelens_mcp.engine.results.capture import Confidence
+from tracelens_mcp.engine.results.capture import Confidence, Peaks
 
 Regime = Literal["memory-bound", "compute-bound"]
 
@@ -23,14 +23,6 @@ class TileShape(Model):
     BN: int
     BK: int
     buffers: int
-
-
-class Peaks(Model):
-    dtype: str
-    peak_mfma_gflops: Rate
-    peak_hbm_gbs: Rate
-    ridge_ai_hbm: Rate
-    """FLOPs a byte above which the GPU's math, not its memory, is the limit."""
 
 
 class Grid(Model):
@@ -59,6 +51,8 @@ class TileEstimate(Model):
     binding_limiter: str
     ai_tile: Rate
     """FLOPs a byte of one K step, as if it wrote its output and L2 held nothing: a lower bound."""
+    ai_tile_full_k: Rate
+    """The same over all of K, with the output written once. The search ranks by it."""
     ridge_ai: Rate
     regime: Regime
     min_bk_to_cross_ridge: int | None

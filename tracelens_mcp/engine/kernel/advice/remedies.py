@@ -82,6 +82,26 @@ REMEDIES = {
         triton="use larger blocks",
         hip="tile through __shared__, with several outputs per thread",
     ),
+    "cache_traffic": Remedy(
+        knob="Reuse more in each tile",
+        change="A cache, not memory, is the busiest unit. Use each loaded value more often: enlarge the tile, and "
+        "keep it in registers or shared memory.",
+        uncertainty="Larger tiles mean fewer workgroups, which a small problem cannot afford.",
+        experiment="Double one side of the tile and collect counters again.",
+        flydsl="use a larger tile",
+        triton="use larger blocks",
+        hip="a larger __shared__ tile, with several outputs per thread",
+    ),
+    "store_drain": Remedy(
+        knob="Give stores time to finish",
+        change="Warps wait at their exit for their stores. Give each thread several elements, so that one's stores "
+        "overlap the next one's loads.",
+        uncertainty="Uncoalesced stores drain slowly; fix those first.",
+        experiment="Handle 4 elements per thread and time it.",
+        flydsl="process more tiles per wave",
+        triton="raise BLOCK_SIZE and keep num_warps",
+        hip="use a grid-stride loop, and store float4",
+    ),
     "lds_earlier": Remedy(
         knob="Read LDS earlier",
         change="Read the next fragment from LDS (shared memory) while the math on this one runs.",

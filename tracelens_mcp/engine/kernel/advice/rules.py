@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracelens_mcp.engine.kernel.advice.remedies import REMEDIES
 from tracelens_mcp.engine.kernel.advice.signals import Signals, lgkmcnt_waits
-from tracelens_mcp.engine.kernel.figures import SATURATED_PCT
+from tracelens_mcp.engine.kernel.figures import BUSY_PCT, L1_LED, SATURATED_PCT
 from tracelens_mcp.engine.kernel.isa import access_bytes, is_spill, waits_on_both
 from tracelens_mcp.engine.kernel.locations import shown
 from tracelens_mcp.engine.kernel.records import Instruction
@@ -26,6 +26,7 @@ class _Lead:
     rule: str
     stall_class: str | None = None
     share: float = 0
+    """Of the stall, or of the GPU left idle, that it addresses."""
     counter: tuple[str, float] | None = None
     """A counter's figure that confirms it, or that is the only evidence."""
     among: Callable[[Instruction], bool] = lambda _: True
@@ -55,18 +56,20 @@ def _memory_waits(signals: Signals) -> Iterator[_Lead]:
         yield _Lead("fewer_bytes", counter=bandwidth, caveat="Bandwidth is the busiest unit here, but not saturated.")
     if not waiting:
         return
-    wait = _costliest(signals, _Lead("", name))
-    looping = wait is None or _in_loop(signals, wait)
+    looping = _in_loop(signals, _costliest(signals, _Lead("", name)))
     both = signals.share_where(name, waits_on_both)
     caveat = f"{both:.0f} of these {share:.0f} points also wait on lgkmcnt." if both > _MINOR_PCT else ""
-    yield _Lead("prefetch" if looping else "loads_in_flight", name, share, caveat=caveat)
-    if looping and memory.l2_hit_rate is not None and memory.l2_hit_rate < _POOR_L2_PCT:
+    if looping is None:
+        caveat += " If the wait is in no loop, give each thread more elements instead."
+    yield _Lead("loads_in_flight" if looping is False else "prefetch", name, share, caveat=caveat.strip())
+    # A low hit rate is a fault only where tiles share operands.
+    if signals.uses_matrix_cores and memory.l2_hit_rate is not None and memory.l2_hit_rate < _POOR_L2_PCT:
         yield _Lead("locality", name, share, ("L2 hit rate, %", memory.l2_hit_rate))
 
 
 def _coalescing(signals: Signals) -> Iterator[_Lead]:
     memory = signals.figures.memory
-    name = max(("lg_throttle", "long_scoreboard", "vmem_load", "vmcnt"), key=signals.share)
+    name = max(("lg_throttle", "long_scoreboard", "drain", "vmem_load", "vmcnt"), key=signals.share)
     for signal, wasted in (
         ("global sectors wasted, %", memory.excess_sector_frac),
         ("memory reads of only 32 bytes, %", memory.partial_32b_frac),
@@ -85,8 +88,18 @@ def _memory_queue(signals: Signals) -> Iterator[_Lead]:
         yield _Lead("wide_access", name, narrow, among=is_narrow)
     if (rest := signals.share(name) - narrow) > _MEMORY_PCT:
         yield _Lead("fewer_accesses", name, rest, among=lambda instruction: not is_narrow(instruction))
-    elif (unit := signals.roofline.limiting_unit) in ("L1", "L2"):
-        yield _Lead("fewer_accesses", counter=(f"{unit} throughput, % of peak", signals.roofline.utilisation_pct[unit]))
+    if (share := signals.share("drain")) > _MATH_PCT:
+        yield _Lead("store_drain", "drain", share)
+
+
+def _cache_limit(signals: Signals) -> Iterator[_Lead]:
+    """Wasted sectors and bank conflicts fill a cache too, and have remedies of their own."""
+    unit, figures = signals.roofline.limiting_unit or "", signals.figures
+    wasteful = (figures.memory.excess_sector_frac or 0) > _WASTED_FRAC
+    conflicted = (figures.lds.bank_conflict_pct or 0) > _CONFLICT_PCT
+    busy = signals.roofline.utilisation_pct.get(unit, 0)
+    if unit in (L1_LED, "L2") and busy >= BUSY_PCT and not (wasteful or conflicted):
+        yield _Lead("cache_traffic", counter=(f"{unit} throughput, % of peak", busy))
 
 
 def _lds(signals: Signals) -> Iterator[_Lead]:
@@ -108,12 +121,11 @@ def _lds(signals: Signals) -> Iterator[_Lead]:
 
 
 def _single_classes(signals: Signals) -> Iterator[_Lead]:
-    tensor = any(each.kind == "mfma" for each in signals.instructions) or signals.figures.compute.mfma_busy_pct
     for name, threshold, rule in (
         ("barrier", _MINOR_PCT, "barriers"),
         ("mfma", _MINOR_PCT, "matrix_pipe"),
         ("valu", _MATH_PCT, "less_math"),
-        ("math_pipe_throttle", _MATH_PCT, "matrix_pipe" if tensor else "less_math"),
+        ("math_pipe_throttle", _MATH_PCT, "matrix_pipe" if signals.uses_matrix_cores else "less_math"),
         ("wait", _DOMINANT_PCT, "dependencies"),
     ):
         at_peak = rule == "matrix_pipe" and (signals.figures.compute.mfma_busy_pct or 0) >= SATURATED_PCT
@@ -135,7 +147,8 @@ def _resources(signals: Signals) -> Iterator[_Lead]:
     if signals.roofline.bound in ("memory", "compute"):
         return
     if launch.workgroup_size and 0 < workgroups < (units := signals.capture.compute_units or 0):
-        yield _Lead("small_grid", counter=("workgroups per CU", workgroups / units))
+        idle = 100 * (1 - workgroups / units)
+        yield _Lead("small_grid", share=idle, counter=("CUs with no workgroup, %", idle))
     # Few waves matter only where waves are seen waiting for memory, and where the grid could supply more.
     waiting = signals.share("vmcnt", "long_scoreboard") > _DOMINANT_PCT
     supplied = (occupancy.grid_waves_per_cu or float("inf")) > (occupancy.waves_per_cu or 0)
@@ -145,17 +158,17 @@ def _resources(signals: Signals) -> Iterator[_Lead]:
         )
 
 
-_RULES = (_coalescing, _memory_waits, _memory_queue, _lds, _single_classes, _resources)
+_RULES = (_coalescing, _memory_waits, _memory_queue, _cache_limit, _lds, _single_classes, _resources)
 
 
 def _on_lines(lines: set[int]) -> Callable[[Instruction], bool]:
     return lambda instruction: instruction.code_line in lines
 
 
-def _in_loop(signals: Signals, instruction: Instruction) -> bool:
-    """Every wave runs the first instruction once. Samples have no hits, and then a loop is the likelier case."""
-    once = signals.instructions[0].hit
-    return not (once and instruction.hit) or instruction.hit > once
+def _in_loop(signals: Signals, instruction: Instruction | None) -> bool | None:
+    """Every wave runs the first instruction once. None where executions were not counted."""
+    once = signals.instructions[0].hit if instruction else None
+    return instruction.hit > once if once and instruction and instruction.hit else None
 
 
 def _costliest(signals: Signals, lead: _Lead) -> Instruction | None:
@@ -168,7 +181,7 @@ def _recommendation(signals: Signals, lead: _Lead, rank: int) -> Recommendation:
     remedy = REMEDIES[lead.rule]
     expected = "The gain cannot be told from this capture."
     if lead.stall_class:
-        expected = f"Acts on {lead.share:.1f}% of the stall. Waves overlap, so the time saved is less."
+        expected = f"Acts on {round(lead.share, 2):.1f}% of the stall. Waves overlap, so the time saved is less."
     return Recommendation(
         rank=rank,
         rule=lead.rule,
@@ -188,7 +201,7 @@ def _confidence(lead: _Lead) -> Confidence:
     """High takes two kinds of evidence: a large stall, and a counter that explains it."""
     if lead.share < _DOMINANT_PCT:
         return "medium" if lead.counter and not lead.caveat and lead.rule not in ("recapture", "occupancy") else "low"
-    return "high" if lead.counter else "medium"
+    return "high" if lead.counter and lead.stall_class else "medium"
 
 
 def _evidence(signals: Signals, lead: _Lead) -> Evidence:

@@ -28,6 +28,13 @@ class Signals:
     def instructions(self) -> list[Instruction]:
         return self.capture.profile.instructions if self.capture.profile else []
 
+    @property
+    def uses_matrix_cores(self) -> bool:
+        compute = self.figures.compute
+        return bool(compute.mfma_busy_pct or compute.mfma_inst_frac) or any(
+            each.kind == "mfma" for each in self.instructions
+        )
+
     def share(self, *classes: str) -> float:
         """The percentage of all stall in these classes."""
         by_class = self.capture.profile.by_class if self.capture.profile else {}

@@ -1,4 +1,4 @@
-"""A kernel's latency as a flame graph: by source file, source line and instruction."""
+"""A kernel's latency as a flame graph: by source file, source line, class and instruction."""
 
 import io
 import warnings
@@ -50,7 +50,7 @@ def flamegraph_png(profile: Profile) -> bytes:
     from matplotlib.figure import Figure
 
     mapped = any(instruction.source for instruction in profile.instructions)
-    levels = (_FILE, _LINE, _INSTRUCTION) if mapped else (_CLASS, _INSTRUCTION)
+    levels = (_FILE, _LINE, _CLASS, _INSTRUCTION) if mapped else (_CLASS, _INSTRUCTION)
     total = latency(profile.instructions)
     boxes = list(frames(profile.instructions, levels, total))
     colours = ScalarMappable(Normalize(0, 100), mpl.colormaps["YlOrRd"])
