@@ -166,7 +166,9 @@ def _grid(model: _Model, estimate: TileEstimate, m: int, n: int, units: int | No
     if not (units and at_once):
         verdict = "unknown: the tile does not fit" if units else "unknown: the arch file has no compute_units"
     elif tiles < units:
-        verdict = f"{tiles} of {units} CUs get a tile" + (": use a smaller one, or split K" if 2 * tiles <= units else "")
+        verdict = f"{tiles} of {units} CUs get a tile" + (
+            ": use a smaller one, or split K" if 2 * tiles <= units else ""
+        )
     elif not rounds:
         verdict = f"one round, which fills {100 * tiles / at_once:.0f}% of the slots"
     else:

@@ -1,0 +1,153 @@
+import pytest
+
+from tests.synthetic import kernel_bundles as make
+from tests.synthetic.kernel_bundles import codes
+from tracelens_mcp.engine.errors import TraceLensError
+
+
+def counted(ask, folder, *dispatches, gpu=("gfx942", "AMD Instinct MI300X", 304), **arguments):
+    make.counter_pass(folder / "1_counter_collection.csv", *dispatches)
+    if gpu:
+        make.agents(folder / "1_agent_info.csv", *gpu)
+    return ask("counters", bundle=folder, **arguments).result
+
+
+@pytest.mark.parametrize(
+    ("gfx", "requests", "read_bytes"),
+    [
+        ("gfx90a", {"TCC_EA_RDREQ_sum": 100, "TCC_EA_RDREQ_32B_sum": 10}, 10 * 32 + 90 * 64),
+        ("gfx942", {"TCC_EA0_RDREQ_sum": 100, "TCC_EA0_RDREQ_32B_sum": 10, "TCC_BUBBLE_sum": 70}, 320 + 1280 + 8960),
+        ("gfx950", {f"TCC_EA0_RDREQ_{size}B_sum": n for size, n in ((32, 10), (64, 20), (128, 70))}, 320 + 1280 + 8960),
+        ("gfx942", {"TCC_EA0_RDREQ_sum": 100, "TCC_EA0_RDREQ_32B_sum": 10}, None),
+    ],
+)
+def test_read_bytes_follow_each_architectures_formula(ask, tmp_path, gfx, requests, read_bytes):
+    memory = counted(ask, tmp_path, requests, gpu=(gfx, "", 100)).memory
+    assert (memory.read_bytes, memory.calibrated) == (read_bytes, read_bytes is not None)
+
+
+def test_a_derived_size_is_given_but_not_called_calibrated(ask, tmp_path):
+    result = counted(ask, tmp_path, {"FETCH_SIZE": 2.5}, gpu=None)
+    assert (result.memory.read_bytes, result.memory.calibrated) == (2560, False)
+    assert "unknown_arch" in codes(result)
+
+
+def test_a_missing_counter_is_null_with_the_command_for_it(ask, tmp_path):
+    result = counted(ask, tmp_path, {"SQ_LDS_BANK_CONFLICT": 60})
+    assert (result.lds.bank_conflict_pct, result.lds.bank_conflict_cycles, result.roofline.bound) == (None, 60, None)
+    assert "SQ_LDS_IDX_ACTIVE" in result.missing[0].counters
+    assert "SQ_LDS_BANK_CONFLICT" not in result.missing[0].counters
+    assert all(each.command.count("TCC_") <= 4 and each.command.count("SQ_") <= 8 for each in result.missing)
+    assert "TCC_BUBBLE_sum" in result.missing[1].command
+
+
+def test_passes_merge_by_kernel_though_their_ids_differ(ask, tmp_path):
+    make.counter_pass(
+        tmp_path / "p2" / "counter_collection.csv", {"id": 8, "TCC_MISS_sum": 10}, {"id": 9, "TCC_MISS_sum": 70}
+    )
+    result = counted(ask, tmp_path, {"TCC_HIT_sum": 90}, {"TCC_HIT_sum": 30}, dispatch=2)
+    assert (result.memory.l2_hit_rate, result.total_dispatches) == (30, 2)
+
+
+def test_a_pass_of_one_launch_joins_that_launch(ask, tmp_path):
+    make.counter_pass(tmp_path / "p2" / "counter_collection.csv", {"id": 2, "TCC_MISS_sum": 70})
+    assert counted(ask, tmp_path, {"TCC_HIT_sum": 90}, {"TCC_HIT_sum": 30}, dispatch=2).memory.l2_hit_rate == 30
+
+
+def test_the_same_counters_in_another_file_are_another_run(ask, tmp_path):
+    make.counter_pass(tmp_path / "2_counter_collection.csv", {"L2CacheHit": 80})
+    result = counted(ask, tmp_path, {"L2CacheHit": 40})
+    assert (result.memory.l2_hit_rate, result.dispatches) == (60, 2)
+    assert "several_runs" in codes(result)
+
+
+def test_warm_up_is_pointed_out_and_left_out_on_request(ask, tmp_path):
+    launches = [{"ns": ns, "SQ_WAVES": 1} for ns in (7000, 1000, 1000)]
+    every, warm = counted(ask, tmp_path, *launches), counted(ask, tmp_path, *launches, skip=1)
+    assert (every.time_us, warm.time_us) == (3, 1)
+    assert "warm_up" in codes(every) - codes(warm)
+    assert [(row.dispatch, row.used) for row in warm.dispatch_list] == [(1, False), (2, True), (3, True)]
+    with pytest.raises(TraceLensError, match="bad_argument"):
+        counted(ask, tmp_path, *launches, skip=3)
+
+
+def test_launch_sizes_and_kernels_are_never_averaged_together(ask, tmp_path):
+    launches = [{"SQ_WAVES": 4, "grid": 256}, {"SQ_WAVES": 4096, "ns": 5000}, {"SQ_WAVES": 9, "kernel": "copy2()"}]
+    result = counted(ask, tmp_path, *launches)
+    assert result.occupancy.waves_dispatched == 4096
+    assert {"several_kernels", "several_launch_sizes"} <= codes(result)
+    assert "several_kernels" not in codes(counted(ask, tmp_path, *launches, kernel="copy"))
+
+
+@pytest.mark.parametrize(("busy_pct", "bound"), [(90, "compute"), (10, "latency")])
+def test_the_bound_comes_from_utilisation(ask, tmp_path, busy_pct, bound):
+    # 100 cycles on each of 8 dies; 304 × 4 SIMDs. 530 kB in 1 µs is a tenth of 5,300 GB/s.
+    counters = {"GRBM_GUI_ACTIVE": 800, "SQ_VALU_MFMA_BUSY_CYCLES": 1216 * busy_pct, "SQ_INSTS_MFMA": 30}
+    counters |= {"SQ_INSTS_VALU": 120, "FETCH_SIZE": 530_000 / 1024, "WRITE_SIZE": 0, "vgprs": 512}
+    result = counted(ask, tmp_path, counters)
+    assert (result.roofline.bound, result.roofline.utilisation_pct) == (bound, {"HBM": 10, "MFMA": busy_pct})
+    assert result.compute.mfma_inst_frac == 0.25
+    assert (result.occupancy.waves_per_cu, result.recommendations) == (4, [])  # low occupancy alone is no cause
+
+
+def test_gfx950_registers_are_doubled_and_spills_get_advice(ask, tmp_path):
+    result = counted(ask, tmp_path, {"SQ_WAVES": 1, "vgprs": 80, "scratch": 64}, gpu=None, arch="MI350X")
+    assert (result.occupancy.vgpr_alloc, result.occupancy.waves_per_cu) == (160, 12)
+    assert [each.rule for each in result.recommendations] == ["spills"]
+
+
+def test_an_arch_that_contradicts_the_files_is_refused(ask, tmp_path):
+    with pytest.raises(TraceLensError, match=r"bad_argument.*gfx942"):
+        counted(ask, tmp_path, {"SQ_WAVES": 1}, arch="MI350X")
+
+
+def test_a_workload_sums_channels_and_distrusts_rounded_times(ask, tmp_path):
+    header = ["Dispatch_ID", "Kernel_Name", "TCC_EA_WRREQ[0]", "TCC_EA_WRREQ[1]", "TCC_EA_WRREQ_64B_sum"]
+    rows = [[*header, "Start_Timestamp", "End_Timestamp"], [0, "k() [clone .kd]", 4, 6, 8, "8.1E+14", "8.2E+14"]]
+    make.write_csv(tmp_path / "pmc_perf.csv", rows)
+    make.write_csv(tmp_path / "pmc_perf_0.csv", rows)
+    make.write_csv(tmp_path / "sysinfo.csv", [["gpu_arch", "cu_per_gpu"], ["gfx90a", 104]])
+    result = ask("counters", bundle=tmp_path).result
+    assert (result.kernel, result.dispatches, result.time_us) == ("k()", 1, None)
+    assert result.memory.write_bytes == 8 * 64 + 2 * 32
+
+
+def test_a_thread_trace_alone_gives_the_passes_to_collect(ask, tmp_path):
+    result = ask("counters", bundle=make.bundle(tmp_path)).result
+    assert "no_counters" in codes(result)
+    assert "TCC_EA0_RDREQ_128B_sum" in result.missing[1].command
+
+
+def test_a_details_page_is_read_through_its_units_and_separators(ask, tmp_path):
+    metrics = [
+        ("Duration", "msecond", "1,250.50"),
+        ("Memory Throughput", "%", "98.5"),
+        ("Memory Throughput", "Gbyte/s", "1.86"),
+        ("L1/TEX Cache Throughput", "%", "98.7"),
+        ("DRAM Throughput", "%", "0.2"),
+        ("Compute (SM) Throughput", "%", "11.9"),
+        ("L2 Hit Rate", "%", "n/a"),
+        ("Block Limit Warps", "block", "8"),
+        ("Block Limit Registers", "block", "2"),
+    ]
+    result = ask("counters", bundle=make.nsight_details(tmp_path / "details.csv", metrics)).result
+    assert (result.time_us, result.memory.achieved_hbm_gbs_rough, result.memory.l2_hit_rate) == (1_250_500, 1.86, None)
+    assert (result.roofline.bound, result.roofline.limiting_unit) == ("memory", "memory (mostly L1)")
+    assert (result.occupancy.binding_limiter, result.recommendations[0].rule) == ("registers", "cache_traffic")
+
+
+def test_the_pages_of_one_export_join(ask, tmp_path):
+    metrics = {
+        "gpu__time_duration.sum": ("us", "2"),
+        "dram__bytes_read.sum": ("Mbyte", "1.5"),
+        "dram__bytes_write.sum": ("Kbyte", "500"),
+        "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": ("", "30"),
+        "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum": ("", "40"),
+    }
+    make.nsight_raw(tmp_path / "raw.csv", metrics)
+    make.nsight_details(tmp_path / "details.csv", [("L2 Hit Rate", "%", "50"), ("Duration", "us", "3")])
+    make.nsight_source(tmp_path / "source.csv")
+    result = ask("counters", bundle=tmp_path).result
+    memory = result.memory
+    assert (memory.read_bytes, memory.achieved_hbm_gbs_rough, memory.l2_hit_rate) == (1_500_000, 1000, 50)
+    assert (result.dispatches, result.lds.bank_conflict_pct, memory.excess_sector_frac) == (1, 75, 0.75)
