@@ -24,8 +24,8 @@ def test_captures_are_bundles_and_traces_are_not(tmp_path):
     gemm = make.bundle(tmp_path / "gemm")
     counted = make.counter_pass(tmp_path / "run" / "counters.csv", {"SQ_WAVES": 1})
     assert all(is_bundle(path, Access()) for path in (gemm, make.dispatch_folder(gemm), counted, counted.parent))
-    (counted.parent / "rank0.pt.trace.json").write_text("{}", encoding="utf-8")
-    others = (counted.parent, gemm / "compute_viewer", tmp_path / "absent", counted.parent / "rank0.pt.trace.json")
+    (counted.parent / "rank0.json").write_text('{"traceEvents": []}', encoding="utf-8")
+    others = (counted.parent, gemm / "compute_viewer", tmp_path / "absent", counted.parent / "rank0.json")
     assert not any(is_bundle(path, Access()) for path in others)
 
 
@@ -58,6 +58,24 @@ def test_a_binary_nsight_report_says_how_to_export_it(tmp_path):
 def test_a_sheet_reads_alike_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "counters.csv").write_bytes(text.encode(encoding))
     assert read_capture(tmp_path / "counters.csv", Access()).counters.values == {"FETCH_SIZE": 1234.5}
+
+
+def test_grouped_timestamps_keep_every_digit(tmp_path):
+    header = ["Kernel_Name", "Counter_Name", "Counter_Value", "Start_Timestamp", "End_Timestamp"]
+    row = ["k", "SQ_WAVES", "0,5", "1.152.921.504.606.846.976", "1,152,921,504,606,846,977"]
+    counted = read_capture(make.write_csv(tmp_path / "counters.csv", [header, row]), Access()).counters
+    assert (counted.time_ns, counted.values) == (1, {"SQ_WAVES": 0.5})
+
+
+def test_a_link_to_a_run_does_not_count_it_twice(tmp_path):
+    make.counter_pass(tmp_path / "run" / "counters.csv", {"SQ_WAVES": 1})
+    (tmp_path / "latest").symlink_to(tmp_path / "run")
+    assert len(read_capture(tmp_path, Access()).counters.everything) == 1
+
+
+def test_damaged_counters_do_not_hide_a_thread_trace(tmp_path):
+    make.counter_pass(make.bundle(tmp_path) / "pmc" / "counters.csv", {"SQ_WAVES": "12x"})
+    assert "counters_unreadable" in make.codes(bubbles(read_capture(tmp_path, Access())))
 
 
 def test_a_value_that_is_no_number_is_named(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,7 @@ _CONTEXT_KINDS = ("agents", "sysinfo", "kernel_trace")
 _CONTEXT_NAMES = ("agent_info.csv", "sysinfo.csv", "kernel_trace.csv")
 _TRACE_SUFFIXES = (".trace.json", ".json.gz", ".json.zst", ".xplane.pb", ".sqlite", ".nsys-rep")
 _NEVER_CAPTURES = ("_stats.csv", "_api_trace.csv")
+_HEAD_BYTES = 2**16
 _MAX_DEPTH = 5
 _MAX_ENTRIES = 20_000
 
@@ -94,9 +96,12 @@ def _home(path: Path) -> Path:
 
 
 def _walk(bundle: Bundle) -> None:
-    queue, seen = deque([(bundle.path, 0)]), 0
+    queue, seen, visited = deque([(bundle.path, 0)]), 0, set()
     while queue and seen < _MAX_ENTRIES:
         folder, depth = queue.popleft()
+        if (real := os.path.realpath(folder)) in visited:  # a link such as `latest` must not count a run twice
+            continue
+        visited.add(real)
         if _DISPATCH_FOLDER.fullmatch(folder.name) or os.path.isfile(folder / LISTING_NAME):  # noqa: PTH113
             bundle.folders.append(DispatchFolder(folder))
             continue
@@ -108,8 +113,17 @@ def _walk(bundle: Bundle) -> None:
                 queue.extend([(Path(entry.path), depth + 1)] if depth < _MAX_DEPTH else [])
             elif name.endswith(".csv") and not name.endswith(_NEVER_CAPTURES):
                 bundle.sheets.extend(filter(None, [open_sheet(Path(entry.path))]))
-            bundle.holds_traces |= name.endswith(_TRACE_SUFFIXES)
+            bundle.holds_traces = bundle.holds_traces or _is_trace(Path(entry.path))
             bundle.undecoded |= name.endswith((".att", ".ncu-rep"))
+
+
+def _is_trace(path: Path) -> bool:
+    if path.name.lower().endswith(_TRACE_SUFFIXES):
+        return True
+    if path.suffix == ".json":
+        with suppress(OSError), path.open("rb") as file:
+            return b'"traceEvents"' in file.read(_HEAD_BYTES)
+    return False
 
 
 def _add_context(bundle: Bundle) -> None:

@@ -17,7 +17,7 @@ from tracelens_mcp.engine.kernel.bundle import Bundle, open_bundle
 from tracelens_mcp.engine.kernel.capture_commands import Vendor, instruction_command
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, choose_dispatches, counted_dispatches, traced_dispatches
 from tracelens_mcp.engine.kernel.isa import matrix_dtype
-from tracelens_mcp.engine.kernel.pick import DEFAULT_PICK, Pick
+from tracelens_mcp.engine.kernel.pick import DEFAULT_PICK, Pick, not_among
 from tracelens_mcp.engine.kernel.profiles import choose_profile, has_instructions, profile_from_metrics
 from tracelens_mcp.engine.kernel.readers.devices import gpu_of, gpus_near
 from tracelens_mcp.engine.kernel.readers.documents import Count, read_optional
@@ -93,7 +93,13 @@ def read_capture(
 ) -> Capture:
     """`pick` chooses among the instruction profiles, or with `by_counters` among the counted dispatches."""
     bundle, warnings = open_bundle(path, access), list[Notice]()
-    counted = counted_dispatches(bundle, pick.tag, warnings)
+    _check_tag(bundle, pick.tag)
+    try:
+        counted = counted_dispatches(bundle, pick.tag, warnings)
+    except TraceLensError as error:
+        if by_counters or not has_instructions(bundle):
+            raise
+        counted, warnings = [], [Notice("counters_unreadable", error.message)]
     if counted and (by_counters or not has_instructions(bundle)):
         capture = _led_by_counters(bundle, counted, pick)
     elif has_instructions(bundle):
@@ -107,6 +113,12 @@ def read_capture(
     capture.warnings += [notice for part in (capture.profile, capture.counters) if part for notice in part.warnings]
     capture.warnings += warnings
     return capture
+
+
+def _check_tag(bundle: Bundle, tag: str | None) -> None:
+    tags = [folder.tag for folder in bundle.folders]
+    if tag is not None and tag not in tags and not any(tag in sheet.path.parts for sheet in bundle.sheets):
+        raise not_among("tag", tag, tags)
 
 
 def _led_by_counters(bundle: Bundle, counted: list[Dispatch], pick: Pick) -> Capture:
@@ -133,7 +145,11 @@ def _led_by_profile(bundle: Bundle, profile: Profile, counted: list[Dispatch], s
     if profile.vendor == "amd":
         capture.device = gpu_of(gpus_near(profile.origin, bundle.sheets), None) or capture.device
         launches = _of_kernel(traced_dispatches(bundle, profile.origin), profile.kernel) or own
-        capture.launch = _launch_of(profile, launches, several_tags=_has_several_tags(bundle, profile))
+        several_tags = _has_several_tags(bundle, profile)
+        capture.launch = _launch_of(profile, launches, several_tags)
+        if several_tags and own and profile.tag not in own[0].origin.parts:
+            message = "The counters are joined by kernel name, and may be from another tag's problem size."
+            capture.warnings.append(Notice("counters_of_another_run", message))
     return capture
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -67,7 +68,9 @@ def counted_dispatches(bundle: Bundle, tag: str | None, warnings: list[Notice]) 
 def traced_dispatches(bundle: Bundle, origin: Path) -> list[Dispatch]:
     """The launches in the kernel trace whose path is most like `origin`."""
     nearest = nearest_sheet(origin, bundle.of_kind("kernel_trace"))
-    return read_dispatches(nearest, bundle.sheets, []) if nearest else []
+    with suppress(TraceLensError):  # they only add detail to a capture
+        return read_dispatches(nearest, bundle.sheets, []) if nearest else []
+    return []
 
 
 def choose_dispatches(everything: list[Dispatch], pick: Pick) -> CounterSet:

@@ -6,7 +6,8 @@ from tracelens_mcp.engine.kernel.bundle import Bundle, DispatchFolder
 from tracelens_mcp.engine.kernel.capture_commands import NCU_SOURCE_PAGE
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, traced_dispatches
 from tracelens_mcp.engine.kernel.pick import Pick, listed, not_among
-from tracelens_mcp.engine.kernel.readers.dispatch_folder import kernels_in, read_dispatch_folder
+from tracelens_mcp.engine.kernel.readers.dispatch_folder import read_dispatch_folder
+from tracelens_mcp.engine.kernel.readers.listing import Listing, read_listing
 from tracelens_mcp.engine.kernel.readers.nsight_source import read_source_page
 from tracelens_mcp.engine.kernel.readers.pc_samples import read_pc_samples
 from tracelens_mcp.engine.kernel.readers.waves import wave_files
@@ -63,8 +64,8 @@ def _from_folders(bundle: Bundle, pick: Pick) -> Profile:
     # Empty shells come last. Among the rest, `big` is the realistic problem, and more waves are more evidence.
     waves = {folder: len(wave_files(folder.path)) for folder in folders}
     ranked = sorted(folders, key=lambda folder: (not waves[folder], folder.tag != "big", -waves[folder]))
-    folder, kernel = _first_with_kernel(bundle, ranked, pick)
-    profile = read_dispatch_folder(folder.path, kernel, bundle.access)
+    folder, listing, kernel = _first_with_kernel(bundle, ranked, pick)
+    profile = read_dispatch_folder(folder.path, listing, kernel, bundle.access)
     profile.tag, profile.dispatch = folder.tag, folder.dispatch
     if others := [_label(other) for other in ranked if other != folder and waves[other]]:
         message = f"This is {_label(folder)}. tag, dispatch or kernel picks another: {listed(others)}."
@@ -72,11 +73,12 @@ def _from_folders(bundle: Bundle, pick: Pick) -> Profile:
     return profile
 
 
-def _first_with_kernel(bundle: Bundle, ranked: list[DispatchFolder], pick: Pick) -> tuple[DispatchFolder, str]:
-    holders: dict[str, DispatchFolder] = {}
+def _first_with_kernel(bundle: Bundle, ranked: list[DispatchFolder], pick: Pick) -> tuple[DispatchFolder, Listing, str]:
+    holders: dict[str, tuple[DispatchFolder, Listing]] = {}
     for folder in ranked:
-        for kernel in kernels_in(folder.path, bundle.access):
-            holders.setdefault(kernel, folder)
+        listing = read_listing(folder.path, bundle.access)
+        for function in listing.functions:
+            holders.setdefault(function.name, (folder, listing))
         if holders and pick.kernel is None:
             break
     if not holders:
@@ -87,7 +89,7 @@ def _first_with_kernel(bundle: Bundle, ranked: list[DispatchFolder], pick: Pick)
             "--kernel-iteration-range matched no launch; or the trace decoder is missing (--att-library-path).",
         )
     kernel = pick.kernels(holders)[0]
-    return holders[kernel], kernel
+    return *holders[kernel], kernel
 
 
 def _label(folder: DispatchFolder) -> str:

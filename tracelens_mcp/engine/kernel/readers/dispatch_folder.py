@@ -4,22 +4,15 @@ from pathlib import Path
 
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.kernel.readers.listing import LISTING_NAME, read_listing
+from tracelens_mcp.engine.kernel.readers.listing import Listing
 from tracelens_mcp.engine.kernel.readers.waves import read_residency, read_waves
 from tracelens_mcp.engine.kernel.records import Profile, stall_by_kind
 from tracelens_mcp.engine.kernel.waits import in_order, replay_counters
 from tracelens_mcp.engine.text import shorten
 
 
-def kernels_in(folder: Path, access: Access) -> list[str]:
-    """Busiest first; none for an empty shell."""
-    if not (folder / LISTING_NAME).exists():
-        return []
-    return [function.name for function in read_listing(folder, access)[0]]
-
-
-def read_dispatch_folder(folder: Path, kernel: str, access: Access) -> Profile:
-    functions, sampled = read_listing(folder, access)
+def read_dispatch_folder(folder: Path, listing: Listing, kernel: str, access: Access) -> Profile:
+    functions, sampled = listing.functions, listing.sampled
     instructions = [each for function in functions if function.name == kernel for each in function.instructions]
     profile = Profile(
         kernel=kernel,

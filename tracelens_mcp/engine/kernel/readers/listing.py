@@ -1,5 +1,6 @@
 """`code.json`: the instructions of a thread trace or of decoded PC samples, with their totals."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +36,7 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     reasons: list[Count] | None = None
 
 
-class _Listing(msgspec.Struct):
+class _Document(msgspec.Struct):
     code: list[_Row] | None
 
 
@@ -49,9 +50,18 @@ class Function:
         return sum(instruction.latency for instruction in self.instructions)
 
 
-def read_listing(folder: Path, access: Access) -> tuple[list[Function], bool]:
-    """The functions that ran, busiest first, and whether their figures count PC samples."""
-    rows = read_document(folder / LISTING_NAME, _Listing, access).code or []
+@dataclass(frozen=True)
+class Listing:
+    functions: list[Function]
+    """Those that ran, busiest first; none in an empty shell."""
+    sampled: bool = False
+    """Whether the figures count PC samples."""
+
+
+def read_listing(folder: Path, access: Access) -> Listing:
+    if not os.path.lexists(folder / LISTING_NAME):
+        return Listing([])
+    rows = read_document(folder / LISTING_NAME, _Document, access).code or []
     sampled = not any(row.hit for row in rows) and any(row.issued or row.stalled for row in rows)
     functions = [Function("unnamed kernel")]
     for row in rows:
@@ -60,7 +70,7 @@ def read_listing(folder: Path, access: Access) -> tuple[list[Function], bool]:
         else:
             functions[-1].instructions.append(_sampled(row) if sampled else _traced(row))
     ran = [function for function in functions if function.latency]
-    return sorted(ran, key=lambda function: -function.latency), sampled
+    return Listing(sorted(ran, key=lambda function: -function.latency), sampled)
 
 
 def _traced(row: _Row) -> Instruction:

@@ -21,8 +21,8 @@ def read_launches(sheet: Sheet) -> list[Dispatch]:
     units: dict[str, str] = {}
     gpu_names: dict[int, str] = {}
     for record in sheet.records():
-        if not record.get("id"):
-            units = units or record  # the raw page's second row
+        if not (record.get("id") or launches):
+            units = record  # the raw page's second row
         if not (record.get("id") and record.get("kernel_name")):
             continue
         key = (record["id"], record.get("process_id"), record["kernel_name"])

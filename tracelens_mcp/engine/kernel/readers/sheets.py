@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -23,9 +24,10 @@ COUNTER_COLUMN = re.compile(r"(?i)(sqc?|tc[acp]|t[ad]|grbm|spi|cp[cf]|gl[12]c)_|
 _HEAD_BYTES = 2**20  # the profiled program's own output can come before the header
 _HEADER_WORD = re.compile(r"kernel.?name|source|agent.type|gpu.arch|sample.timestamp")
 _MAX_CANDIDATES = 200
-_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _GROUPING = re.compile(r"(?<=\d)[,'\u2019 \u00a0\u202f](?=\d{3}(?!\d))")
 _DECIMAL = re.compile(r"\d[\d., ]*?([.,])(\d{1,2}|\d{4,})([eE][-+]?\d+)?")
+_LONGEST = 64
 _LARGEST, _SMALLEST = 1e24, 1e-12  # keeps every ratio of two figures finite
 
 
@@ -55,28 +57,32 @@ class Sheet:
 
     def number(self, text: str | None) -> float | None:
         """A count or a measure; None for anything else, such as `n/a`."""
+        if (plain := self._plain(text)) is None:
+            return None
+        return value if (value := float(plain)) >= _SMALLEST else 0.0
+
+    def whole(self, text: str | None) -> int | None:
+        plain = self._plain(text)
+        return None if plain is None else round(Decimal(plain))  # a timestamp has more digits than a float keeps
+
+    def _plain(self, text: str | None) -> str | None:
+        """The number without its thousands separators, and with a decimal point."""
         if not text:
             return None
         if not text.isdecimal():
             text = text.partition(" (")[0].removesuffix("%").strip()  # ncu can list instances after the total
-            if self._decimal_comma:
+            mark = _DECIMAL.fullmatch(text[:_LONGEST])
+            decimal_comma = mark[1] == "," if mark else self._decimal_comma and text.count(",") < 2
+            if decimal_comma or text.count(".") > 1:
                 text = re.sub(r"\.(?=\d{3}(?!\d))", "", text).replace(",", ".")
             text = _GROUPING.sub("", text)
-        if not _NUMBER.fullmatch(text) or (value := float(text)) > _LARGEST:
-            return None
-        return value if value >= _SMALLEST else 0.0
-
-    def whole(self, text: str | None) -> int | None:
-        if text and text.isascii() and text.isdecimal() and len(text) < 24:
-            return int(text)  # a timestamp has more digits than a float keeps
-        value = self.number(text)
-        return None if value is None else round(value)
+        return text if len(text) < _LONGEST and _NUMBER.fullmatch(text) and float(text) <= _LARGEST else None
 
     @cached_property
     def _decimal_comma(self) -> bool:
         """ncu and spreadsheets follow the locale. Only a mark that cannot be grouping thousands is evidence."""
         cells = itertools.chain.from_iterable(itertools.islice(self.rows(), 200))
-        marks = [found[1] for cell in cells if len(cell) < 40 and (found := _DECIMAL.fullmatch(cell))]
+        marks = [found[1] for cell in cells if len(cell) < _LONGEST and (found := _DECIMAL.fullmatch(cell))]
         return marks.count(",") > marks.count(".") or (not marks and self.delimiter == ";")
 
 
