@@ -182,6 +182,7 @@ def test_an_nsight_source_page_gives_nvidias_reasons(ask, tmp_path, layout):
     assert (result.totals.total_stall, result.hotspots[0].code_line) == (94, 3)
     assert [each.code_line for each in result.hotspots[0].waitcnt_sources] == [1]  # R5 is half of R4.64
     assert (result.recommendations[0].rule, result.recommendations[0].evidence.value) == ("coalesce", 75)
+    assert result.recommendations[0].evidence.code_line == 1  # the load that wastes sectors, not the wait for it
     assert "several_captures" not in codes(result)
 
 

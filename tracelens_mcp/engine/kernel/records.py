@@ -60,6 +60,8 @@ class Instruction:
     stall: int
     idle: int | None = None
     reasons: dict[str, int] = field(default_factory=dict)
+    excess_sectors: int = 0
+    """NVIDIA: sectors that a coalesced access would not have touched."""
 
 
 @dataclass(frozen=True)

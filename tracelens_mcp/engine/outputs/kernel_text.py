@@ -113,8 +113,9 @@ def evidence_text(evidence: Evidence) -> str:
     text = f"{escape(evidence.signal)}: {number(evidence.value)}."
     if evidence.inst:
         at = f", {escape(brief(evidence.source))}" if evidence.source else ""
-        share = percent(evidence.stall_pct_of_class)
-        text += f" {code(shorten(evidence.inst, 60))} (code line {evidence.code_line}{at}) has {share} of the class."
+        share = evidence.stall_pct_of_class
+        role = "is the costliest" if share is None else f"has {percent(share)} of the class"
+        text += f" {code(shorten(evidence.inst, 60))} (code line {evidence.code_line}{at}) {role}."
     if places := [brief(each.source) or f"code line {each.code_line}" for each in evidence.waits_on]:
         text += f" It waits on {escape(', '.join(places))}."
     return text

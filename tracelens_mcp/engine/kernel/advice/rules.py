@@ -172,6 +172,8 @@ def _in_loop(signals: Signals, instruction: Instruction | None) -> bool | None:
 
 
 def _costliest(signals: Signals, lead: _Lead) -> Instruction | None:
+    if lead.rule == "coalesce" and (wasteful := [each for each in signals.instructions if each.excess_sectors]):
+        return max(wasteful, key=lambda instruction: instruction.excess_sectors)  # the stall lands on a later one
     name = lead.stall_class or ""
     stalled = (each for each in signals.instructions if signals.stall(each, name) and lead.among(each))
     return max(stalled, key=lambda instruction: signals.stall(instruction, name), default=None)
@@ -209,11 +211,12 @@ def _evidence(signals: Signals, lead: _Lead) -> Evidence:
     profile, instruction = signals.capture.profile, _costliest(signals, lead)
     if not (profile and instruction and lead.stall_class):
         return Evidence(signal=signal, value=round(value, 2))
+    stall = signals.stall(instruction, lead.stall_class)
     by_source = {each.source: each for each in reversed(producers_of(profile, instruction))}
     return Evidence(
         signal=signal,
         value=round(value, 2),
-        stall_pct_of_class=100 * signals.stall(instruction, lead.stall_class) / profile.by_class[lead.stall_class],
+        stall_pct_of_class=100 * stall / profile.by_class[lead.stall_class] if stall else None,
         code_line=instruction.code_line,
         inst=shown(instruction.text),
         source=shown(instruction.source),

@@ -23,7 +23,7 @@ class _Launch:
     kernel: str
     by_address: dict[int, Instruction] = field(default_factory=dict)
     source_text: dict[str, dict[int, str]] = field(default_factory=dict)
-    sectors: Counter[str] = field(default_factory=Counter)
+    sectors: int = 0
 
 
 def read_source_page(sheet: Sheet) -> list[Profile]:
@@ -74,11 +74,11 @@ def _add_instruction(sheet: Sheet, launch: _Launch, record: dict[str, str], sour
     text = " ".join(record.get("source", "").split())
     hit = sheet.whole(record.get("instructions_executed") or record.get("inst_executed"))
     stall = samples - reasons.get(names.ISSUING, 0)
+    excess = sheet.whole(record.get("l2_theoretical_sectors_global_excessive")) or 0
     launch.by_address[address] = Instruction(
-        0, text, sass_class(text), source, address, hit, samples, stall, None, reasons
+        0, text, sass_class(text), source, address, hit, samples, stall, None, reasons, excess
     )
-    launch.sectors["all"] += sheet.whole(record.get("l2_theoretical_sectors_global")) or 0
-    launch.sectors["excess"] += sheet.whole(record.get("l2_theoretical_sectors_global_excessive")) or 0
+    launch.sectors += sheet.whole(record.get("l2_theoretical_sectors_global")) or 0
 
 
 def _profile(sheet: Sheet, launch: _Launch, index: int) -> Profile:
@@ -97,5 +97,5 @@ def _profile(sheet: Sheet, launch: _Launch, index: int) -> Profile:
         dispatch=index,
         producers=in_order(follow_registers(listing)),
         source_text=launch.source_text,
-        excess_sector_frac=ratio(launch.sectors["excess"], launch.sectors["all"]),
+        excess_sector_frac=ratio(sum(each.excess_sectors for each in listing), launch.sectors),
     )
