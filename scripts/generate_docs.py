@@ -17,7 +17,7 @@ Schema = dict[str, Any]
 
 SNAPSHOTS = Path("docs/schemas")
 NOTICE = "<!-- Written by scripts/generate_docs.py from {source}. Edit that, not this. -->"
-SHARED_FROM = 4  # an argument that this many tools declare alike is described once
+SHARED_FROM = 3  # an argument that this many tools declare alike is described once
 IN_EVERY_RESULT = ("warnings", "next")
 IN_EVERY_PAGE = ("total_rows", "limit", "offset")
 BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}

@@ -89,7 +89,8 @@ def _list(name: str, items: Schema, words: Sequence[str]) -> list[Any]:
         elif items.get("type") == "object":
             values.append(_object(name, items, word))
         elif nested:
-            values.append(_list(name, items["items"], [word]))
+            parts = word.split(",") if re.search("[x×]", word) else [word]  # in 8x4,4x2 the comma parts two lists
+            values += [_list(name, items["items"], [part]) for part in parts]
         else:
             separators = "[,x×]" if items.get("type") in ("integer", "number") else ","
             values += [part.strip() for part in re.split(separators, word) if part.strip()]

@@ -14,6 +14,9 @@ from rich.text import Text
 from tracelens_mcp.engine.progress import Watcher, watched_by
 from tracelens_mcp.engine.text import EMPTY_CELL, printable, shorten
 
+COLUMN_GAP = 2
+FOLDED_WIDTH = 24  # the narrowest that a column of long names gets
+
 _FIGURE = re.compile(r"[-+−]?[\d,.]+(e[-+]?\d+)? ?\S{0,7}")
 _BOLD = re.compile(r"\*\*(.+?)\*\*")
 
@@ -38,22 +41,40 @@ def print_markdown(text: str) -> None:
     for is_table, group in itertools.groupby(text.split("\n"), key=lambda line: line.startswith("|")):
         lines = list(group)
         if is_table and len(lines) > 1:
-            console.print(_table(lines))
+            console.print(_table(lines, console.width))
         else:
             for line in lines:
                 console.print(_styled(line), soft_wrap=True)
 
 
-def _table(lines: list[str]) -> Table:
+def _table(lines: list[str], width: int) -> Table | Text:
+    """Names fold to fit. A figure never does: where the columns cannot fit, each row becomes a paragraph."""
     headings, _, *rows = [[cell.strip() for cell in line[1:].removesuffix("|").split("|")] for line in lines]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    needed = 0
     for heading, *cells in itertools.zip_longest(headings, *rows, fillvalue=""):
         figures = all(cell == EMPTY_CELL or _FIGURE.fullmatch(cell) for cell in cells)
-        # A narrow terminal folds names; a figure is never cut short.
-        table.add_column(_styled(heading), justify="right" if figures else "left", overflow="fold")
+        widest = max(map(len, (heading, *cells)))
+        whole = figures or widest <= FOLDED_WIDTH
+        needed += COLUMN_GAP + (widest if whole else FOLDED_WIDTH)
+        table.add_column(_styled(heading), justify="right" if figures else "left", no_wrap=whole, overflow="fold")
+    if rows and needed - COLUMN_GAP > width:
+        return Text("\n").join(_paragraph(headings, row, width) for row in rows)
     for row in rows:
         table.add_row(*map(_styled, row))
     return table
+
+
+def _paragraph(headings: list[str], row: list[str], width: int) -> Text:
+    first, *others = [
+        Text.assemble((f"{key}: ", "dim"), _styled(cell)) for key, cell in zip(headings, row, strict=False)
+    ]
+    lines = [first]
+    for pair in others:
+        if len(lines) == 1 or len(lines[-1]) + COLUMN_GAP + len(pair) > width:
+            lines.append(Text())
+        lines[-1].append(" " * COLUMN_GAP).append(pair)
+    return Text("\n").join(lines)
 
 
 def _styled(line: str) -> Text:

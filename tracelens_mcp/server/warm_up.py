@@ -4,7 +4,7 @@ import functools
 import importlib
 import threading
 
-MODULES = ("numpy",)
+MODULES = ("numpy", "msgspec", "pyarrow.parquet")
 DELAY_S = 0.3  # lets the client finish its opening requests
 
 _lock = threading.Lock()

@@ -1,11 +1,14 @@
 """One call of a tool: check the arguments, run it, and fit the answer to what a client can take."""
 
+import json
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic
+from pydantic_core import PydanticSerializationError
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError, nearest
 from tracelens_mcp.engine.loading.workspace import Workspace
@@ -36,7 +39,9 @@ def answer(tool: AnyTool, given: Mapping[str, Any], workspace: Workspace) -> Ans
     """Every failure leaves as a TraceLensError."""
     arguments = parse_arguments(tool, given)
     try:
-        return _fitted(tool, tool.run(arguments, workspace), asked_for_rows="limit" in arguments.model_fields_set)
+        return _fitted(
+            tool, _encodable(tool.run(arguments, workspace)), asked_for_rows="limit" in arguments.model_fields_set
+        )
     except TraceLensError:
         raise
     except MemoryError:
@@ -81,6 +86,16 @@ def _problem(detail: Mapping[str, Any]) -> str:
         return f"{where} is required."
     message = detail["msg"].removeprefix("Value error, ").rstrip(".")
     return f"{where}: {message}; got {shorten(repr(detail['input']), 60)}." if where else f"{message}."
+
+
+def _encodable(result: Result) -> Result:
+    """A file's name need not be valid UTF-8. Its stray bytes become `?` rather than fail the call."""
+    try:
+        result.model_dump_json()
+    except PydanticSerializationError:
+        text = json.dumps(result.model_dump(by_alias=True), ensure_ascii=False, default=os.fspath)
+        return type(result).model_validate_json(text.encode(errors="replace"))
+    return result
 
 
 def _fitted(tool: AnyTool, result: Result, asked_for_rows: bool) -> Answer:
