@@ -88,3 +88,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
     lines = ["| " + " | ".join(map(escape, headings)) + " |", "|" + "---|" * len(headings)]
     lines += ["| " + " | ".join(map(cell, row)) + " |" for row in rows]
     return Markup("\n".join(lines))
+
+
+def runs(numbers: Iterable[int]) -> str:
+    """Whole numbers with their runs folded: "0-3, 7"."""
+    folded: list[list[int]] = []
+    for value in numbers:
+        if folded and value == folded[-1][1] + 1:
+            folded[-1][1] = value
+        else:
+            folded.append([value, value])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in folded) or "none"

@@ -1,6 +1,14 @@
 """What one server or script has open."""
 
+import os
+import threading
+from typing import TYPE_CHECKING
+
 from tracelens_mcp.engine.access import Access
+
+if TYPE_CHECKING:
+    from tracelens_mcp.engine.loading.job import Job
+    from tracelens_mcp.engine.loading.loader import Loader
 
 
 class Workspace:
@@ -9,6 +17,19 @@ class Workspace:
     def __init__(self, access: Access | None = None, scheduler: str | None = None) -> None:
         self.access = access or Access()
         self.scheduler = scheduler
+        self._loader: Loader | None = None
+        self._lock = threading.Lock()
+
+    def open(self, trace: str | os.PathLike[str], capture: str | os.PathLike[str] | None = None) -> "Job":
+        """`trace` is a file, a folder or an id. Files are checked on every call, so a change is never missed."""
+        with self._lock:
+            if self._loader is None:
+                from tracelens_mcp.engine.loading.loader import Loader
+
+                self._loader = Loader(self.access, self.scheduler)
+        return self._loader.open(os.fspath(trace), None if capture is None else os.fspath(capture))
 
     def close(self) -> None:
         """Stop the parser processes."""
+        if self._loader:
+            self._loader.store.pool.close()

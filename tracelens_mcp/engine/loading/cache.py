@@ -1,0 +1,158 @@
+"""Linked tables on disk: one folder of Parquet files per input, complete or absent."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tracelens_mcp.engine import limits
+from tracelens_mcp.engine.folders import cache_folder
+from tracelens_mcp.engine.loading.fingerprint import schema_version
+from tracelens_mcp.engine.trace.columns import Table
+from tracelens_mcp.engine.trace.summary import Summary
+from tracelens_mcp.engine.trace.tables import GpuEvents, HostSpans, MemoryEvents, Recording, Steps, SyncRecords
+
+ABANDONED_AFTER_S = 3600  # a partial entry this old was left by a killed process
+
+_TABLES: dict[str, type[Table]] = {
+    "host": HostSpans,
+    "gpu": GpuEvents,
+    "memory": MemoryEvents,
+    "syncs": SyncRecords,
+    "steps": Steps,
+}
+_INDEX = "index"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}|partial-[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class _Index:
+    summaries: list[Summary]
+    checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    size_bytes: int
+    last_used: float
+
+
+class Cache:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or cache_folder()
+        self._entries = self.folder / "traces"
+
+    def summaries(self, key: str) -> list[Summary] | None:
+        """One per recording of the input, or None if the entry is absent or damaged."""
+        index = self._index(key)
+        return index.summaries if index else None
+
+    def read(self, key: str, position: int) -> Recording | None:
+        from tracelens_mcp.engine.loading import parquet
+
+        if not (index := self._index(key)):
+            return None
+
+        def content(table: str) -> bytes:
+            name = _file_name(position, table)
+            data = (self._path(key) / name).read_bytes()
+            if zlib.crc32(data) != index.checksums[name]:
+                raise OSError(f"{name} is damaged")
+            return data
+
+        try:
+            tables: dict[str, Any] = {name: parquet.read_table(kind, content(name)) for name, kind in _TABLES.items()}
+            names = [name.decode() for name in parquet.read_pool(content("names"))]
+            return Recording(index.summaries[position].metadata, names, parquet.read_pool(content("blobs")), **tables)
+        except OSError:
+            self.forget(key)
+            return None
+
+    def write(self, key: str, recordings: Sequence[Recording], summaries: list[Summary]) -> None:
+        """Raises OSError if the cache cannot be written."""
+        from tracelens_mcp.engine.loading import parquet
+
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial = self._entries / f"partial-{uuid.uuid4().hex}"
+        partial.mkdir(parents=True)
+        try:
+            for position, recording in enumerate(recordings):
+                for name in _TABLES:
+                    parquet.write_table(getattr(recording, name), partial / _file_name(position, name))
+                names = [name.encode(errors="replace") for name in recording.names]
+                parquet.write_pool(names, partial / _file_name(position, "names"))
+                parquet.write_pool(recording.blobs, partial / _file_name(position, "blobs"))
+            checksums = {file.name: zlib.crc32(file.read_bytes()) for file in partial.iterdir()}
+            index = msgspec.json.encode(_Index(summaries, checksums))
+            (partial / _INDEX).write_bytes(b"%08x" % zlib.crc32(index) + index)
+            self._publish(partial, key)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def forget(self, key: str) -> None:
+        shutil.rmtree(self._path(key), ignore_errors=True)
+
+    def entries(self) -> list[Entry]:
+        """Least recently used first."""
+        found = []
+        for folder in self._entries.glob("*"):
+            with contextlib.suppress(OSError):  # another process may be removing it
+                if _ENTRY_NAME.fullmatch(folder.name):
+                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    found.append(Entry(folder, size, folder.stat().st_mtime))
+        return sorted(found, key=lambda entry: entry.last_used)
+
+    def prune(self, max_bytes: int | None = None, keep: Sequence[str] = ()) -> list[Entry]:
+        """Remove abandoned writes, then the least recently used entries until the rest fit. Gives those removed."""
+        entries, kept = self.entries(), {self._path(key) for key in keep}
+        excess = sum(entry.size_bytes for entry in entries) - (limits.CACHE_BYTES.value if max_bytes is None else max_bytes)
+        removed = []
+        for entry in entries:
+            partial = entry.folder.name.startswith("partial")
+            if time.time() - entry.last_used > ABANDONED_AFTER_S if partial else excess > 0 and entry.folder not in kept:
+                shutil.rmtree(entry.folder, ignore_errors=True)
+                excess -= entry.size_bytes
+                removed.append(entry)
+        return removed
+
+    def clear(self) -> list[Entry]:
+        """Remove every entry. Ids stay valid: their traces are parsed again on use."""
+        return self.prune(max_bytes=0)
+
+    def _path(self, key: str) -> Path:
+        return self._entries / f"{key}-{schema_version()}"
+
+    def _index(self, key: str) -> _Index | None:
+        try:
+            content = (self._path(key) / _INDEX).read_bytes()
+        except OSError:
+            return None
+        if content[:8] != b"%08x" % zlib.crc32(content[8:]) or not content[8:]:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+        return msgspec.json.decode(content[8:], type=_Index)
+
+    def _publish(self, partial: Path, key: str) -> None:
+        if self._index(key):
+            return  # another process got there first
+        self.forget(key)
+        try:
+            partial.rename(self._path(key))
+        except OSError:
+            if not self._index(key):
+                raise
+
+
+def _file_name(position: int, table: str) -> str:
+    return f"{position}.{table}.parquet"

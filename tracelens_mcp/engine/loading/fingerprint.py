@@ -1,0 +1,38 @@
+"""Digests that change when a file, or the code that parses it, does."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from tracelens_mcp.engine.errors import TraceLensError
+
+SAMPLE_BYTES = 2**20
+_ENGINE = Path(__file__).resolve().parent.parent
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """From each file's path, size and times, and its first and last MiB."""
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                digest.update(ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+                digest.update(file.read(SAMPLE_BYTES))
+                file.seek(max(SAMPLE_BYTES, status.st_size - SAMPLE_BYTES))
+                digest.update(file.read(SAMPLE_BYTES))
+        except OSError as error:
+            raise TraceLensError("not_found", f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    return digest.hexdigest()[:32]
+
+
+@functools.cache
+def schema_version() -> str:
+    """A digest of the code that decides an entry's content, so that no one has to remember to raise a number."""
+    digest = hashlib.sha256()
+    for package in ("readers", "trace", "loading"):
+        for source in sorted((_ENGINE / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:8]

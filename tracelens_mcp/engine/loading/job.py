@@ -1,0 +1,106 @@
+"""Everything under one path: one rank or many, each loaded when it is first wanted."""
+
+import dataclasses
+import statistics
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.loading.captures import Capture, with_capture
+from tracelens_mcp.engine.loading.ranks import Part, missing_rank_notices
+from tracelens_mcp.engine.loading.store import Store
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.text import duration, runs, shorten
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.trace import Trace
+from tracelens_mcp.engine.trace.view import View
+
+ATYPICAL_SHARE = 0.15  # a rank whose span or busy time is this far from the median does not stand for the job
+VIEWS_KEPT = 4
+
+
+class Job:
+    def __init__(
+        self,
+        trace_id: str,
+        path: Path,
+        parts: Sequence[Part],
+        capture: Capture | None,
+        notices: Sequence[Notice],
+        store: Store,
+    ) -> None:
+        self.id = trace_id
+        self.path = path
+        self.parts = list(parts)
+        self.capture = capture
+        self.store = store
+        self.notices = [*notices, *missing_rank_notices(parts, self.world_size)]
+
+    @property
+    def ranks(self) -> list[int]:
+        """Empty for a trace that names no rank."""
+        return [part.rank for part in self.parts if part.rank is not None]
+
+    @property
+    def world_size(self) -> int | None:
+        return max((part.summary.metadata.world_size or 0 for part in self.parts), default=0) or None
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        own = tuple(dict.fromkeys(file for part in self.parts for file in part.source.input.files))
+        return own + (self.capture.files if self.capture else ())
+
+    @property
+    def median_rank(self) -> int | None:
+        """The rank of median `total_us`; the lower one of an even number."""
+        working = [part for part in self.parts if part.summary.total_ns] or self.parts
+        return sorted(working, key=lambda part: part.summary.total_ns)[(len(working) - 1) // 2].rank
+
+    def part(self, rank: int | None = None) -> Part:
+        if rank is None or (rank == 0 and not self.ranks):
+            return self.parts[0]
+        for part in self.parts:
+            if part.rank == rank:
+                return part
+        raise TraceLensError("bad_argument", f"This trace has no rank {rank}. Its ranks: {shorten(runs(self.ranks))}.")
+
+    def trace(self, rank: int | None = None) -> Trace:
+        part = self.part(rank)
+        return self.store.resident((self.id, part.rank), lambda: self._load(part))
+
+    def view(self, scope: Scope | None = None) -> View:
+        scope = scope or Scope()
+        trace = self.trace(scope.rank)
+        recent, notices = _recent_views(trace), (*self.notices, *self._atypical(scope))
+        view = recent.pop((scope, notices), None)
+        recent[scope, notices] = view = View(trace, scope, notices) if view is None else view
+        if len(recent) > VIEWS_KEPT:
+            recent.popitem(last=False)
+        return view
+
+    def _load(self, part: Part) -> Trace:
+        recording = self.store.recording(part.source, part.position)
+        recording = dataclasses.replace(recording, metadata=dataclasses.replace(recording.metadata, rank=part.rank))
+        if self.capture:
+            recording = with_capture(recording, self.capture, self.store)
+        return Trace(recording, f"r{part.rank}" if len(self.parts) > 1 else "")
+
+    def _atypical(self, scope: Scope) -> list[Notice]:
+        if scope.rank is not None or len(self.parts) < 2:
+            return []
+        for label, field in (("GPU span", "total_ns"), ("busy time", "busy_ns")):
+            own = getattr(self.parts[0].summary, field)
+            usual = statistics.median(getattr(part.summary, field) for part in self.parts)
+            if abs(own - usual) > ATYPICAL_SHARE * usual:
+                message = (
+                    f"This covers rank {self.parts[0].rank}, whose {label} is {duration(own / 1000)} against a median "
+                    f"of {duration(usual / 1000)} over ranks. Pass `rank` for another."
+                )
+                return [Notice("atypical_rank", message)]
+        return []
+
+
+@memoised
+def _recent_views(trace: Trace) -> OrderedDict[tuple[Scope, tuple[Notice, ...]], View]:
+    return OrderedDict()

@@ -1,0 +1,72 @@
+"""Turns a path or an id into a job."""
+
+import hashlib
+from pathlib import Path
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.loading.captures import find_capture
+from tracelens_mcp.engine.loading.fingerprint import fingerprint
+from tracelens_mcp.engine.loading.ids import Identity, Ids, is_id
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.loading.parsing import Source
+from tracelens_mcp.engine.loading.ranks import Part, assign_ranks
+from tracelens_mcp.engine.loading.store import Store
+from tracelens_mcp.engine.readers.discovery import find_inputs
+from tracelens_mcp.engine.text import shorten
+
+DAMAGED_FILES_NAMED = 5
+
+
+class Loader:
+    def __init__(self, access: Access, scheduler: str | None) -> None:
+        self.access = access
+        self.scheduler = scheduler
+        self.store = Store()
+        self._ids = Ids(self.store.cache.folder)
+
+    def open(self, trace: str, capture: str | None) -> Job:
+        if is_id(trace) and (known := self._ids.recall(trace)):
+            if capture is not None:
+                self._open(known.path, known.capture, expected=known)
+            return self._open(known.path, capture or known.capture, expected=None if capture else known)
+        if is_id(trace) and not Path(trace).exists():
+            raise TraceLensError("not_found", f"No trace has the id {trace}. Call load_trace with its path.")
+        return self._open(trace, capture, expected=None)
+
+    def _open(self, trace: str, capture_path: str | None, expected: Identity | None) -> Job:
+        path = self.access.readable(trace)
+        inputs, notices = find_inputs(path, self.access)
+        sources = [Source(found, fingerprint(found.files)) for found in inputs]
+        capture = find_capture(self.access.readable(capture_path), self.access) if capture_path else None
+        keys = [source.key for source in sources] + [fingerprint(capture.files if capture else ())]
+        content = hashlib.sha256("".join(keys).encode()).hexdigest()
+        identity = Identity(str(path), str(capture.path) if capture else None, content)
+        if expected and identity != expected:
+            raise TraceLensError(
+                "not_found", f"{path} or its capture has changed since it got the id {expected.id}. Load it again."
+            )
+        parts, more_notices = self._parts(sources)
+        self._ids.remember(identity)
+        return Job(identity.id, path, assign_ranks(parts), capture, [*notices, *more_notices], self.store)
+
+    def _parts(self, sources: list[Source]) -> tuple[list[Part], list[Notice]]:
+        """A damaged file among several is named and skipped."""
+        parts, notices, failures = [], [], []
+        for source, outcome in zip(sources, self.store.parse_all(sources), strict=True):
+            if isinstance(outcome, TraceLensError):
+                failures.append((source, outcome))
+                continue
+            parts += [Part(each.metadata.rank, source, at, each) for at, each in enumerate(outcome.summaries)]
+            notices += [outcome.notice] if outcome.notice else []
+        for _, error in failures:
+            if not parts or error.code in ("internal", "bad_argument"):
+                raise error
+        notices += [
+            Notice("skipped_file", f"{source.path.name} was left out: {shorten(error.message, 240)}")
+            for source, error in failures[:DAMAGED_FILES_NAMED]
+        ]
+        if rest := failures[DAMAGED_FILES_NAMED:]:
+            names = shorten(", ".join(source.path.name for source, _ in rest), 600)
+            notices.append(Notice("skipped_file", f"{len(rest)} more unreadable files were left out: {names}"))
+        return parts, list(dict.fromkeys(notices))

@@ -1,0 +1,59 @@
+"""Reading, linking and caching one input: the work of a parser process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.loading.cache import Cache
+from tracelens_mcp.engine.loading.fingerprint import fingerprint
+from tracelens_mcp.engine.readers.discovery import format_named
+from tracelens_mcp.engine.readers.format import Input
+from tracelens_mcp.engine.trace.link import link
+from tracelens_mcp.engine.trace.summary import Summary, summarise
+from tracelens_mcp.engine.trace.tables import Recording
+from tracelens_mcp.engine.trace.trace import Trace
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input as it was when it was opened."""
+
+    input: Input
+    key: str
+
+    @property
+    def path(self) -> Path:
+        return self.input.files[0]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.input.files if file.exists())
+
+
+@dataclass(frozen=True)
+class Parsed:
+    summaries: list[Summary]
+    uncached: list[Recording] | None = None
+    """The tables themselves, where the cache could not take them."""
+    notice: Notice | None = None
+
+
+def parse(source: Source, cache_folder: Path) -> Parsed:
+    raw = format_named(source.input.format).read(source.input.files)
+    recordings = []
+    while raw:  # let go of each rank's raw tables as soon as it is linked
+        recordings.append(link(raw.pop(0)))
+    if fingerprint(source.input.files) != source.key:
+        raise TraceLensError("not_found", f"{source.path} changed after it was opened. Load it again by its path.")
+    summaries = [summarise(Trace(recording)) for recording in recordings]
+    if not any(summary.event_count for summary in summaries):
+        raise TraceLensError("empty_trace", f"{source.path} holds no events. Record again while the job is running.")
+    try:
+        Cache(cache_folder).write(source.key, recordings, summaries)
+    except OSError as error:
+        message = (
+            f"The cache cannot be written ({error.strerror or 'write failed'}), so this trace will be parsed again "
+            "next time. Free some space, or set TRACELENS_CACHE_DIR."
+        )
+        return Parsed(summaries, recordings, Notice("cache_unwritable", message))
+    return Parsed(summaries)

@@ -1,0 +1,61 @@
+"""Which rank each recording of a job is."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.loading.parsing import Source
+from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.summary import Summary
+
+_RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d{1,9})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One rank of a job, and where its tables are."""
+
+    rank: int | None
+    source: Source
+    position: int
+    summary: Summary
+
+
+def assign_ranks(parts: Sequence[Part]) -> list[Part]:
+    """By metadata, else by file name. Processes that a profiler recorded together are numbered in order."""
+    if len(parts) == 1:
+        return list(parts)
+    ranked = [part if part.rank is not None else _by_file_name(part, parts) for part in parts]
+    if all(part.rank is None and part.source.input.format != "pytorch" for part in ranked):
+        return [dataclasses.replace(part, rank=rank) for rank, part in enumerate(ranked)]
+    by_rank: dict[int, Part] = {}
+    for part in ranked:
+        if part.rank is None:
+            raise TraceLensError(
+                "bad_argument",
+                f"{part.source.path} names no rank, so the {len(parts)} traces there are not one job. "
+                "Pass one file; list_traces shows them.",
+            )
+        if (other := by_rank.setdefault(part.rank, part)) is not part:
+            raise TraceLensError(
+                "bad_argument",
+                f"{other.source.path} and {part.source.path} are both rank {part.rank}. "
+                "Pass one file, or a folder with one file per rank.",
+            )
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _by_file_name(part: Part, parts: Sequence[Part]) -> Part:
+    found = _RANK_IN_NAME.search(part.source.path.name)
+    alone_in_file = found and sum(other.source is part.source for other in parts) == 1
+    return dataclasses.replace(part, rank=int(found[1])) if found and alone_in_file else part
+
+
+def missing_rank_notices(parts: Sequence[Part], world_size: int | None) -> list[Notice]:
+    if len(parts) < 2 or world_size is None or len(parts) >= world_size:
+        return []
+    present = shorten(runs(part.rank for part in parts if part.rank is not None))
+    message = f"Only {len(parts)} of the job's {world_size} ranks are here ({present}); results cover those."
+    return [Notice("missing_ranks", message)]

@@ -1,0 +1,65 @@
+"""A parser process: runs pickled calls from its standard input, and ends the moment that closes."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import IO, Any
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.progress import Watcher, watched_by
+
+SETTINGS_PREFIX = "TRACELENS_"
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    sending = threading.Lock()
+
+    def send(kind: str, payload: Any) -> None:
+        with sending:
+            pickle.dump((kind, payload), replies, protocol=pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+
+    with watched_by(Watcher(lambda share, message: send("progress", (share, message)))):
+        while True:
+            send("done", _run(requests.get()))
+
+
+def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        os._exit(0)  # the parent is gone, or done with this process
+
+
+def _run(request: bytes) -> Any:
+    try:
+        function, arguments, settings = pickle.loads(request)
+        for name in [name for name in os.environ if name.startswith(SETTINGS_PREFIX)]:
+            del os.environ[name]
+        os.environ.update(settings)
+        return function(*arguments)
+    except TraceLensError as error:
+        return error
+    except MemoryError:
+        return TraceLensError("too_large", "The trace does not fit in this machine's memory. Record fewer steps.")
+    except Exception as error:
+        traceback.print_exc()
+        return TraceLensError(
+            "internal",
+            f"The parser failed with {type(error).__name__}, a fault in tracelens-mcp. "
+            "Please report it with the log on standard error.",
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Joins and group-bys over integer columns."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracelens_mcp.engine.trace.columns import NONE, Ints
+
+
+def first_match(keys: Ints, wanted: Ints) -> Ints:
+    """For each wanted value, the first position in `keys` that holds it, else NONE."""
+    if not len(keys):
+        return np.full(len(wanted), NONE, np.int64)
+    order = np.argsort(keys, kind="stable")
+    found = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where(keys[found] == wanted, found, NONE)
+
+
+def occurrence(keys: Ints) -> Ints:
+    """For each position, how many earlier ones hold the same key."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    counts = np.empty(len(keys), np.int64)
+    counts[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    return counts
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Rows grouped by equal keys. Groups are numbered in key order."""
+
+    of_row: Ints
+    first: Ints
+    """Each group's first row."""
+
+    @classmethod
+    def by(cls, *keys: NDArray[Any]) -> Self:
+        combined: Ints = np.zeros(len(keys[0]), np.int64)
+        if not len(combined):
+            return cls(combined, combined)
+        capacity = 1
+        for key in keys:
+            codes, width = _compact(key)
+            if capacity * width >= 2**62:
+                combined, capacity = _compact(combined)
+            combined, capacity = combined * width + codes, capacity * width
+        if capacity > 4 * len(combined):
+            _, first, of_row = np.unique(combined, return_index=True, return_inverse=True)
+            return cls(of_row, first)
+        first = np.full(capacity, len(combined))
+        np.minimum.at(first, combined, np.arange(len(combined)))
+        present = first < len(combined)
+        return cls((np.cumsum(present) - 1)[combined], first[present])
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def sizes(self) -> Ints:
+        return np.bincount(self.of_row, minlength=len(self))
+
+    def sum(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Exact for integers, which `np.bincount` would turn into floats."""
+        totals = np.zeros(len(self), np.result_type(values.dtype, np.int64))
+        np.add.at(totals, self.of_row, values.astype(totals.dtype, copy=False))
+        return totals
+
+    def count_distinct(self, values: Ints) -> Ints:
+        return np.bincount(self.of_row[Groups.by(self.of_row, values).first], minlength=len(self))
+
+    def heaviest(self, values: Ints, weights: NDArray[Any]) -> Ints:
+        """For each group, the first row of the value with the largest summed weight; the earliest on a tie."""
+        pairs = Groups.by(self.of_row, values)
+        group = self.of_row[pairs.first]
+        order = np.lexsort((pairs.first, -pairs.sum(weights), group))
+        return pairs.first[order[np.searchsorted(group[order], np.arange(len(self)))]]
+
+    def members(self) -> list[Ints]:
+        """Each group's rows, in order."""
+        return list(np.split(np.argsort(self.of_row, kind="stable"), np.cumsum(self.sizes())))[:-1]
+
+
+def _compact(key: NDArray[Any]) -> tuple[Ints, int]:
+    """The key as small codes from 0 in the same order, and how many codes there can be."""
+    low, high = int(key.min()), int(key.max())
+    if key.dtype != np.uint64 and high - low <= 4 * len(key):
+        return key.astype(np.int64) - low, high - low + 1
+    distinct, codes = np.unique(key, return_inverse=True)
+    return codes, len(distinct)

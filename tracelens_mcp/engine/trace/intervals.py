@@ -1,0 +1,64 @@
+"""Sets of instants."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tracelens_mcp.engine.trace.columns import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """Sorted, disjoint, non-empty intervals in nanoseconds."""
+
+    start: Ints
+    end: Ints
+
+    @classmethod
+    def union(cls, start: Ints, end: Ints) -> Self:
+        order = np.flatnonzero(end > start)
+        order = order[np.argsort(start[order], kind="stable")]
+        start, reach = start[order], np.maximum.accumulate(end[order])
+        if not len(start):
+            return cls(start, reach)
+        opens = np.append(True, start[1:] > reach[:-1])
+        return cls(start[opens], reach[np.append(opens[1:], True)])
+
+    @classmethod
+    def between(cls, start: int, end: int) -> Self:
+        return cls.union(np.array([start], np.int64), np.array([end], np.int64))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def total(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def overlap(self, start: Ints, end: Ints) -> Ints:
+        """How much of each given interval lies in this set."""
+        return self.covered_before(end) - self.covered_before(start)
+
+    def covered_before(self, time: Ints) -> Ints:
+        if not len(self):
+            return np.zeros(len(time), np.int64)
+        last = np.maximum(np.searchsorted(self.start, time, side="right") - 1, 0)
+        lengths = self.end - self.start
+        covered: Ints = (np.cumsum(lengths) - lengths)[last] + np.clip(time - self.start[last], 0, lengths[last])
+        return covered
+
+    def __or__(self, other: Self) -> Self:
+        return self.union(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    def __and__(self, other: Self) -> Self:
+        return self._pieces(other, inside=True)
+
+    def __sub__(self, other: Self) -> Self:
+        return self._pieces(other, inside=False)
+
+    def _pieces(self, other: Self, inside: bool) -> Self:
+        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
+        start, end = edges[:-1], edges[1:]
+        kept = (self.overlap(start, end) > 0) & ((other.overlap(start, end) > 0) == inside)
+        return self.union(start[kept], end[kept])

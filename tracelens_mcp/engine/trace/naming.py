@@ -1,0 +1,54 @@
+"""What a name says about a span or a kernel."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tracelens_mcp.engine.trace.columns import Ints, Mask
+
+BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
+
+_COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce", re.IGNORECASE)
+_KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
+_FRAME = re.compile(r"(?P<file>.+)\((?P<line>-?\d+)\): (?P<function>.*)", re.DOTALL)
+_PLUMBING = re.compile(
+    r"^<|(^|[/\\])(torch|triton|jax|flax|numpy|importlib|multiprocessing|concurrent|asyncio|torchinductor_[^/\\]*)[/\\]"
+    r"|^(contextlib|threading|functools|runpy|queue|selectors|typing|abc|enum|copy)\.py$"
+)
+
+
+def named(names: Sequence[str], ids: Ints, test: Callable[[str], object]) -> Mask:
+    """Which of the ids have a name that passes. The test runs once per distinct name."""
+    passing = np.zeros(len(names), np.bool_)
+    passing[ids] = True
+    used = np.flatnonzero(passing)
+    passing[used] = [bool(test(names[index])) for index in used.tolist()]
+    return passing[ids]
+
+
+def is_communication(kernel: str) -> bool:
+    return _COMMUNICATION.search(kernel) is not None
+
+
+def is_kernel_launch(api: str) -> bool:
+    return _KERNEL_LAUNCH.search(api) is not None
+
+
+def is_graph_launch(api: str) -> bool:
+    return "GraphLaunch" in api
+
+
+def queues_gpu_work(api: str) -> bool:
+    return "Launch" in api or "Memcpy" in api or "Memset" in api
+
+
+def is_source_frame(frame: str) -> bool:
+    """A frame in the model's or the user's code, rather than in the framework or the interpreter."""
+    parts = _FRAME.fullmatch(frame)
+    return parts is not None and (parts["file"].startswith("<ipython") or not _PLUMBING.search(parts["file"]))
+
+
+def module_class(module: str) -> str:
+    """The class of a numbered instance: BertLayer for BertLayer_3."""
+    return re.sub(r"_\d+$", "", module)

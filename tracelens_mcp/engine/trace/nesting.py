@@ -1,0 +1,70 @@
+"""The call tree: which span encloses which, from times alone."""
+
+import numpy as np
+
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.tables import HostSpans
+
+
+def tree_order(host: HostSpans) -> Ints:
+    """Rows by thread and start, each span before those it encloses."""
+    order = np.lexsort((host.start, host.thread))
+    thread, start = host.thread[order], host.start[order]
+    same = (thread[1:] == thread[:-1]) & (start[1:] == start[:-1])
+    if same.any():  # sorting only the ties by the further keys is several times quicker
+        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        rows = order[tied]
+        keys = (host.external_id[rows], host.kind[rows], -host.end[rows], start[tied], thread[tied])
+        order[tied] = rows[np.lexsort(keys)]
+    return order
+
+
+def parents(thread: Ints, end: Ints) -> Ints:
+    """For spans in tree order: the nearest earlier one on the same thread that ends no sooner."""
+    parent = np.arange(-1, len(end) - 1, dtype=np.int32)
+    parent[1:][thread[1:] != thread[:-1]] = NONE
+    pending = np.flatnonzero(parent >= 0)
+    while len(pending):  # every span jumps to its candidate's candidate, so runs of siblings halve each round
+        pending = pending[end[parent[pending]] < end[pending]]
+        parent[pending] = parent[parent[pending]]
+        pending = pending[parent[pending] >= 0]
+    return parent
+
+
+class Layer:
+    """Some of the spans, nested among themselves.
+
+    Frames and annotations cross each other (`__enter__` opens a range and returns), so walking up the whole
+    tree can step past the span wanted. Searching among spans of one kind cannot.
+    """
+
+    def __init__(self, host: HostSpans, chosen: Mask) -> None:
+        self._host = host
+        self.rows = np.flatnonzero(chosen)
+        self._thread, self._start, self._end = host.thread[self.rows], host.start[self.rows], host.end[self.rows]
+        self._parent = parents(self._thread, self._end)
+
+    def enclosing(self, thread: Ints, start: Ints, end: Ints) -> Ints:
+        """The row of the innermost span that covers each interval, else NONE."""
+        found = np.full(len(thread), NONE, np.int64)
+        for one in np.unique(thread[thread >= 0]):
+            low, high = np.searchsorted(self._thread, [one, one + 1])
+            asking = np.flatnonzero(thread == one)
+            started = np.searchsorted(self._start[low:high], start[asking], side="right")
+            found[asking] = np.where(started > 0, low + started - 1, NONE)
+        pending = np.flatnonzero(found >= 0)
+        while len(pending):
+            pending = pending[self._end[found[pending]] < end[pending]]
+            found[pending] = self._parent[found[pending]]
+            pending = pending[found[pending] >= 0]
+        return lookup(self.rows, found)
+
+    def around(self, rows: Ints) -> Ints:
+        """The innermost span around each host row; a row of this layer finds itself. NONE finds NONE."""
+        host = self._host
+        return self.enclosing(lookup(host.thread, rows), lookup(host.start, rows), lookup(host.end, rows))
+
+    def parent_of(self, rows: Ints) -> Ints:
+        """For rows of this layer: the next span of the layer outwards."""
+        position = np.where(rows >= 0, np.searchsorted(self.rows, rows), NONE)
+        return lookup(self.rows, lookup(self._parent, position))

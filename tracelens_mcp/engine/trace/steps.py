@@ -1,0 +1,73 @@
+"""Finding the steps, how long each took, and which are steady."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.step_names import PROFILER_STEP, parse_serving_step
+from tracelens_mcp.engine.trace.tables import HostKind, HostSpans, Recording, Steps
+
+WARM_UP_FACTOR = 1.2  # a leading step this much slower than the median is still warming up
+PARTIAL_SHARE = 0.5  # a first or last step with under this share of the usual events was cut by the recording
+
+
+def find_steps(host: HostSpans, names: list[str]) -> Steps:
+    """A serving engine's steps where there are any, since one ProfilerStep may hold many of them."""
+    rows = np.flatnonzero((host.kind == HostKind.ANNOTATION) | (host.kind == HostKind.OP))
+    serving = _outermost(host, rows[named(names, host.name[rows], parse_serving_step)])
+    if len(serving):
+        return Steps.of(number=np.arange(len(serving)), span=serving)
+    marked = _outermost(host, rows[named(names, host.name[rows], PROFILER_STEP.fullmatch)])
+    numbers = [int(names[name].partition("#")[2]) for name in host.name[marked].tolist()]
+    return Steps.of(number=numbers, span=marked)
+
+
+def _outermost(host: HostSpans, rows: Ints) -> Ints:
+    """In time order, without those that lie inside another."""
+    rows = rows[np.lexsort((-host.end[rows], host.start[rows]))]
+    reach = np.maximum.accumulate(host.end[rows])
+    return rows[np.append(True, reach[1:] > reach[:-1])] if len(rows) else rows
+
+
+def step_at(host: HostSpans, steps: Steps, time: Ints) -> Ints:
+    """The step whose annotation covers each time, on whichever thread."""
+    latest = np.searchsorted(host.start[steps.span], time, side="right") - 1
+    return np.where(time <= lookup(host.end[steps.span], latest), latest, NONE)
+
+
+@dataclass(frozen=True, eq=False)
+class StepTimes:
+    """One value per step. A step runs until both its annotation and the GPU work that it launched are over."""
+
+    start: Ints
+    end: Ints
+    events: Ints
+
+
+def step_times(recording: Recording, device: int | None) -> StepTimes:
+    host, gpu, spans = recording.host, recording.gpu, recording.steps.span
+    owned = (gpu.step >= 0) & (gpu.device == device)
+    gpu_end = np.zeros(len(spans), np.int64)
+    np.maximum.at(gpu_end, gpu.step[owned], gpu.end[owned])
+    earlier_gpu_end = np.append(0, np.maximum.accumulate(gpu_end))[:-1]
+    start = np.maximum(host.start[spans], earlier_gpu_end)
+    end = np.maximum(start, np.maximum(host.end[spans], gpu_end))
+    return StepTimes(start, end, np.bincount(gpu.step[owned], minlength=len(spans)))
+
+
+def steady_steps(recording: Recording, device: int | None) -> Mask:
+    """The steps left after those cut by the recording and the slow ones at its start."""
+    times = step_times(recording, device)
+    steady = np.ones(len(times.events), np.bool_)
+    if len(steady) < 2:
+        return steady
+    usual_events = np.sort(times.events)[len(steady) // 2] or times.events.max()
+    steady[[0, -1]] = times.events[[0, -1]] >= PARTIAL_SHARE * usual_events
+    steady &= (times.events > 0) | (usual_events == 0)
+    durations = times.end - times.start
+    usual = np.sort(durations[steady])[(steady.sum() - 1) // 2]
+    settled = np.flatnonzero(steady & (durations <= WARM_UP_FACTOR * usual))[0]
+    steady[:settled] = False
+    return steady

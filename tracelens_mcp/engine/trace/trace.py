@@ -1,0 +1,152 @@
+"""One rank's linked tables, with the look-ups that analyses share."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.nesting import Layer
+from tracelens_mcp.engine.trace.step_names import ServingStep, parse_serving_step
+from tracelens_mcp.engine.trace.tables import Device, GpuKind, HostKind, Recording
+
+# These take a grid in work-items; every other launch, in blocks.
+_WORK_ITEM_LAUNCHES = ("hipExtModuleLaunchKernel", "hipHccModuleLaunchKernel")
+
+
+@dataclass(frozen=True)
+class LaunchShape:
+    grid: list[int] | None
+    """In blocks."""
+    block: list[int] | None
+
+
+class Trace:
+    def __init__(self, recording: Recording, id_prefix: str = "") -> None:
+        """`id_prefix` ("r3") tells this rank's event ids from those of the other ranks of its job."""
+        self.recording = recording
+        self.metadata = recording.metadata
+        self.names = recording.names
+        self.host = recording.host
+        self.gpu = recording.gpu
+        self.steps = recording.steps
+        self.id_prefix = id_prefix
+        self.memo: dict[Hashable, Any] = {}
+
+    def host_id(self, row: int) -> str:
+        return f"{self.id_prefix}h{row}"
+
+    def gpu_id(self, row: int) -> str:
+        return f"{self.id_prefix}g{row}"
+
+    def host_name(self, row: int) -> str:
+        return self.names[int(self.host.name[row])]
+
+    def gpu_name(self, row: int) -> str:
+        return self.names[int(self.gpu.name[row])]
+
+    def host_args(self, row: int) -> Mapping[str, Any]:
+        return self.blob(int(self.host.args[row]))
+
+    def gpu_args(self, row: int) -> Mapping[str, Any]:
+        return self.blob(int(self.gpu.args[row]))
+
+    def blob(self, index: int) -> Mapping[str, Any]:
+        """Values come from the trace unchecked: any may have any JSON type."""
+        try:
+            parsed: Mapping[str, Any] = orjson.loads(self.recording.blobs[index]) if index >= 0 else {}
+        except orjson.JSONDecodeError:  # valid JSON that orjson refuses: a lone surrogate, a number past 1e308
+            return {}
+        return parsed
+
+    @memoised
+    def layer(self, *kinds: HostKind) -> Layer:
+        """The spans of these kinds, for finding the innermost around a row or an interval."""
+        return Layer(self.host, np.isin(self.host.kind, kinds))
+
+    @memoised
+    def has(self, kind: HostKind) -> bool:
+        return bool((self.host.kind == kind).any())
+
+    def ancestors(self, row: int) -> list[int]:
+        """The spans around a host row, outermost first."""
+        rows = []
+        while (row := int(self.host.parent[row])) != NONE:
+            rows.append(row)
+        return rows[::-1]
+
+    def descendants(self, row: int) -> Ints:
+        host = self.host
+        thread_end = int(np.searchsorted(host.thread, host.thread[row], side="right"))
+        stop = row + int(np.searchsorted(host.start[row:thread_end], host.end[row], side="right"))
+        inside = np.arange(row + 1, stop)
+        return inside[host.end[inside] <= host.end[row]]
+
+    @memoised
+    def busy_by_device(self) -> dict[int, int]:
+        """Busy nanoseconds of each device that has counted work."""
+        counted = ~self.gpu.early
+        on_device = {int(device): counted & (self.gpu.device == device) for device in np.unique(self.gpu.device[counted])}
+        return {
+            device: Intervals.union(self.gpu.start[rows], self.gpu.end[rows]).total
+            for device, rows in on_device.items()
+        }
+
+    def busiest_device(self) -> int | None:
+        busy = self.busy_by_device()
+        return max(busy, key=busy.__getitem__, default=None)
+
+    def device(self, device_id: int) -> Device:
+        return next((device for device in self.metadata.devices if device.id == device_id), Device(device_id))
+
+    @memoised
+    def serving_steps(self) -> list[ServingStep | None]:
+        """What each step's annotation says of its batch; None for a training step."""
+        return [parse_serving_step(self.host_name(span)) for span in self.steps.span.tolist()]
+
+    def launch_shape(self, row: int) -> LaunchShape:
+        """A kernel's grid and block, from its own record or else its launch's."""
+        launch = int(self.gpu.launch[row])
+        args = self.gpu_args(row)
+        if "grid" not in args and launch >= 0 and not self.gpu.in_graph[row]:
+            args = self.host_args(launch)
+        grid, block = _dimensions(args.get("grid")), _dimensions(args.get("block"))
+        in_work_items = self.metadata.format == "pytorch" and launch >= 0 and self.host_name(launch) in _WORK_ITEM_LAUNCHES
+        if grid and in_work_items:
+            grid = [math.ceil(items / size) for items, size in zip(grid, block, strict=False)] if block else None
+        return LaunchShape(grid, block)
+
+    @memoised
+    def notices(self) -> list[Notice]:
+        """What weakens any answer about this trace."""
+        blind = self.gpu.in_graph & (self.gpu.kind == GpuKind.KERNEL) & ~self.joined_to_capture()
+        if not blind.any() or self.metadata.format != "pytorch":
+            return list(self.metadata.notices)
+        durations = np.where(self.gpu.early, 0, self.gpu.end - self.gpu.start)
+        message = (
+            f"{int(blind.sum()):,} kernels ({100 * durations[blind].sum() / max(durations.sum(), 1):.1f}% of GPU time) "
+            "were replayed from a graph, so they have no ops, shapes or rooflines. Profile the graph capture too, "
+            "and pass it as `capture`."
+        )
+        return [*self.metadata.notices, Notice("graph_without_capture", message)]
+
+    def joined_to_capture(self) -> Mask:
+        return lookup(self.host.captured, self.gpu.op, False)
+
+    @property
+    def nbytes(self) -> int:
+        recording = self.recording
+        tables = (recording.host, recording.gpu, recording.memory, recording.syncs)
+        pools = sum(map(len, recording.names)) + sum(map(len, recording.blobs))
+        return sum(table.nbytes for table in tables) + pools + 60 * (len(recording.names) + len(recording.blobs))
+
+
+def _dimensions(value: object) -> list[int] | None:
+    usable = isinstance(value, list) and value and all(type(size) is int and size > 0 for size in value)
+    return list(value) if usable and isinstance(value, list) else None
