@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 EMPTY_CELL = "—"
+NAME_WIDTH = 140  # of a name in a row; `inspect` has it whole
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 _OPENS_TAG = re.compile(r"<(?=[A-Za-z/!?])")

@@ -115,11 +115,17 @@ class Cache:
     def prune(self, max_bytes: int | None = None, keep: Sequence[str] = ()) -> list[Entry]:
         """Remove abandoned writes, then the least recently used entries until the rest fit. Gives those removed."""
         entries, kept = self.entries(), {self._path(key) for key in keep}
-        excess = sum(entry.size_bytes for entry in entries) - (limits.CACHE_BYTES.value if max_bytes is None else max_bytes)
+        excess = sum(entry.size_bytes for entry in entries) - (
+            limits.CACHE_BYTES.value if max_bytes is None else max_bytes
+        )
         removed = []
         for entry in entries:
             partial = entry.folder.name.startswith("partial")
-            if time.time() - entry.last_used > ABANDONED_AFTER_S if partial else excess > 0 and entry.folder not in kept:
+            if (
+                time.time() - entry.last_used > ABANDONED_AFTER_S
+                if partial
+                else excess > 0 and entry.folder not in kept
+            ):
                 shutil.rmtree(entry.folder, ignore_errors=True)
                 excess -= entry.size_bytes
                 removed.append(entry)

@@ -29,7 +29,10 @@ class _Process:
     def __init__(self) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", worker.__name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+            [sys.executable, "-P", "-m", worker.__name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
         )
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -39,7 +42,11 @@ class _Process:
         return self._child.poll() is None
 
     def call(
-        self, function: Callable[..., Any], arguments: Sequence[Any], stop: threading.Event, on_progress: Callable[..., None]
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        stop: threading.Event,
+        on_progress: Callable[..., None],
     ) -> Any:
         settings = {name: value for name, value in os.environ.items() if name.startswith(worker.SETTINGS_PREFIX)}
         assert self._child.stdin
@@ -120,7 +127,11 @@ class Pool:
             process.kill()
 
     def _call(
-        self, function: Callable[..., Any], arguments: Sequence[Any], stop: threading.Event, on_progress: Callable[..., None]
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        stop: threading.Event,
+        on_progress: Callable[..., None],
     ) -> Any:
         while stop.is_set() or not self._slots.acquire(timeout=POLL_S):
             if stop.is_set():

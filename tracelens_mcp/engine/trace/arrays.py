@@ -78,7 +78,8 @@ class Groups:
 
     def members(self) -> list[Ints]:
         """Each group's rows, in order."""
-        return list(np.split(np.argsort(self.of_row, kind="stable"), np.cumsum(self.sizes())))[:-1]
+        order: Ints = np.argsort(self.of_row, kind="stable")
+        return list(np.split(order, np.cumsum(self.sizes())))[:-1]
 
 
 def _compact(key: NDArray[Any]) -> tuple[Ints, int]:

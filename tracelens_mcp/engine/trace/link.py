@@ -31,7 +31,7 @@ def link(raw: Recording) -> Recording:
     in_graph[in_graph] = named(names, host.name[launch[in_graph]], is_graph_launch)
     gpu, clipped = clip_overruns(gpu, ~in_graph)
     op = _owning_ops(host, gpu, launch, ops)
-    site = np.where(launch >= 0, launch, op)
+    site = np.maximum(launch, op)  # whichever is the inner one
     steps = find_steps(host, names)
     gpu = gpu.replace(
         launch=launch,
@@ -67,8 +67,13 @@ def _sorted_from_zero(raw: Recording) -> Recording:
 
 def _owning_ops(host: HostSpans, gpu: GpuEvents, launch: Ints, ops: Layer) -> Ints:
     op = ops.around(launch)
-    direct = np.flatnonzero((launch < 0) & (gpu.correlation == NONE) & (gpu.external_id > 0))
-    op[direct] = lookup(ops.rows, first_match(host.external_id[ops.rows], gpu.external_id[direct]))
+    unowned = np.flatnonzero((op < 0) & (gpu.external_id > 0))
+    by_id = lookup(ops.rows, first_match(host.external_id[ops.rows], gpu.external_id[unowned]))
+    # Before 2024 a kernel's external id was its correlation, so the id alone proves nothing. It is trusted where
+    # there is no other route, and where the op lies inside the launch, as XLA's do inside a graph launch.
+    only_route = (launch[unowned] < 0) & (gpu.correlation[unowned] == NONE)
+    inside = (launch[unowned] >= 0) & (Layer(host, host.kind == HostKind.API).around(by_id) == launch[unowned])
+    op[unowned] = np.where(only_route | inside, by_id, NONE)
     return op
 
 

@@ -36,7 +36,9 @@ def parse_serving_step(name: str) -> ServingStep | None:
         phase = _SGLANG_PHASES.get(found[1]) if found[1] else "prefill" if found[3] == "prefill" else "decode"
         scheduled = statistics.get("c_sq", 0) + statistics.get("g_sq", 0)
         tokens = values.get("toks") or values.get("tok") or scheduled or None
-        return ServingStep(phase, values.get("bs"), tokens or (values.get("bs") if phase == "decode" else None), statistics)
+        return ServingStep(
+            phase, values.get("bs"), tokens or (values.get("bs") if phase == "decode" else None), statistics
+        )
     return None
 
 

@@ -86,13 +86,16 @@ class Trace:
         thread_end = int(np.searchsorted(host.thread, host.thread[row], side="right"))
         stop = row + int(np.searchsorted(host.start[row:thread_end], host.end[row], side="right"))
         inside = np.arange(row + 1, stop)
-        return inside[host.end[inside] <= host.end[row]]
+        enclosed: Ints = inside[host.end[inside] <= host.end[row]]
+        return enclosed
 
     @memoised
     def busy_by_device(self) -> dict[int, int]:
         """Busy nanoseconds of each device that has counted work."""
         counted = ~self.gpu.early
-        on_device = {int(device): counted & (self.gpu.device == device) for device in np.unique(self.gpu.device[counted])}
+        on_device = {
+            int(device): counted & (self.gpu.device == device) for device in np.unique(self.gpu.device[counted])
+        }
         return {
             device: Intervals.union(self.gpu.start[rows], self.gpu.end[rows]).total
             for device, rows in on_device.items()
@@ -117,7 +120,9 @@ class Trace:
         if "grid" not in args and launch >= 0 and not self.gpu.in_graph[row]:
             args = self.host_args(launch)
         grid, block = _dimensions(args.get("grid")), _dimensions(args.get("block"))
-        in_work_items = self.metadata.format == "pytorch" and launch >= 0 and self.host_name(launch) in _WORK_ITEM_LAUNCHES
+        in_work_items = (
+            self.metadata.format == "pytorch" and launch >= 0 and self.host_name(launch) in _WORK_ITEM_LAUNCHES
+        )
         if grid and in_work_items:
             grid = [math.ceil(items / size) for items, size in zip(grid, block, strict=False)] if block else None
         return LaunchShape(grid, block)

@@ -1,0 +1,24 @@
+"""Finds traces by their content, without loading them."""
+
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.readers.discovery import scan
+from tracelens_mcp.engine.results.base import ALL_ROWS, Page
+from tracelens_mcp.engine.results.list_traces import TraceFile, TraceList
+
+
+def list_traces(path: str, access: Access, page: Page = ALL_ROWS) -> TraceList:
+    folder = access.readable(path)
+    rows = [
+        TraceFile(path=str(found.files[0]), format=found.format, size_bytes=sum(f.stat().st_size for f in found.files))
+        for found in scan(folder, access)
+    ]
+    rows.sort(key=lambda row: (-row.size_bytes, row.path))
+    nothing = Notice("no_traces", f"Nothing in {folder} is a trace. load_trace on a file says why it is not one.")
+    return TraceList(
+        folder=str(folder),
+        rows=page.of(rows),
+        **page.fields(len(rows)),
+        warnings=[] if rows else [nothing],
+        next="load_trace with one path, or with a folder that holds one file per rank.",
+    )

@@ -1,0 +1,68 @@
+"""What a job holds, from its ranks' summaries."""
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.hardware.catalog import recognise
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.results.load_trace import DeviceInfo, LoadedTrace, Recorded
+from tracelens_mcp.engine.text import runs, shorten
+
+MAX_DEVICES = 32
+MAX_RANKS_LISTED = 1024
+
+
+def describe_job(job: Job) -> LoadedTrace:
+    summaries, trace = [part.summary for part in job.parts], job.trace()
+    devices = {(device.id, device.name): device for each in summaries for device in each.metadata.devices}
+    sizes = [each.copy_bytes for each in summaries]
+    joined = int((trace.joined_to_capture() & trace.gpu.in_graph).sum())
+    in_graphs = int(trace.gpu.in_graph.sum())
+    warnings = [*job.notices, *trace.notices(), *_other_ranks_notices(job, trace.notices())]
+    if len(job.ranks) > MAX_RANKS_LISTED:
+        warnings.append(
+            Notice("ranks_cut", f"`ranks` lists the first {MAX_RANKS_LISTED} of {shorten(runs(job.ranks))}.")
+        )
+    return LoadedTrace(
+        trace=job.id,
+        path=str(job.path),
+        format=trace.metadata.format,
+        ranks=job.ranks[:MAX_RANKS_LISTED],
+        world_size=job.world_size,
+        devices=[
+            DeviceInfo(
+                id=device.id,
+                name=shorten(device.name, 60) if device.name else None,
+                arch=arch.name if (arch := recognise(device)) else None,
+            )
+            for device in list(devices.values())[:MAX_DEVICES]
+        ],
+        kernel_count=sum(each.kernel_count for each in summaries),
+        kernel_time_us=sum(each.kernel_time_ns for each in summaries) / 1000,
+        copy_count=sum(each.copy_count for each in summaries),
+        copy_bytes=None if None in sizes else sum(filter(None, sizes)),
+        early_event_count=sum(each.early_event_count for each in summaries),
+        step_count=max(each.step_count for each in summaries),
+        execution_mode="graph+capture" if joined else "graph" if in_graphs else "eager",
+        graph_joined_pct=100 * joined / in_graphs if job.capture and in_graphs else None,
+        recorded=Recorded(
+            ops=joined > 0 or any(each.has_ops for each in summaries),
+            shapes=any(each.has_shapes for each in summaries),
+            stacks=any(each.has_stacks for each in summaries),
+            modules=any(each.has_modules for each in summaries),
+            memory=any(each.has_memory for each in summaries),
+        ),
+        warnings=warnings,
+        next=f"findings with trace={job.id} ranks what to fix; timeline_breakdown and top_ops say where the time went.",
+    )
+
+
+def _other_ranks_notices(job: Job, shown: list[Notice]) -> list[Notice]:
+    """One for each kind of trouble that the first rank does not have."""
+    by_code: dict[str, list[tuple[int, Notice]]] = {}
+    for part in job.parts[1:]:
+        for notice in part.summary.metadata.notices:
+            by_code.setdefault(notice.code, []).append((part.rank or 0, notice))
+    return [
+        Notice(code, f"On rank {shorten(runs(rank for rank, _ in found))}. The first of them: {found[0][1].message}")
+        for code, found in by_code.items()
+        if code not in {notice.code for notice in shown}
+    ]

@@ -1,0 +1,47 @@
+"""How close each op and shape runs to what the GPU can do."""
+
+from typing import Literal
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.scope import Scoped
+
+Bound = Literal["compute", "memory"]
+
+
+class RooflineRow(Model):
+    name: str
+    category: str
+    shapes: str | None
+    count: int
+    time_us: Micros
+    """Of all calls."""
+    flops: int | None
+    """Of one call."""
+    bytes: int | None
+    """Of one call."""
+    intensity: Rate | None
+    """FLOPs per byte."""
+    bound: Bound | None
+    tflops: Rate | None
+    tb_per_s: Rate | None
+    efficiency_pct: Percent | None
+    """Roofline time over measured time. Never clipped."""
+    ceiling: str | None
+    """The rate that the efficiency is a share of."""
+    pct_of_peak: Percent | None
+    """The same against the published peak."""
+    model: str | None
+    """The cost model; "generic" knows only bytes."""
+    example_id: str
+
+
+class Roofline(Scoped, Paged[RooflineRow]):
+    arch: str | None
+    coverage_pct: Percent | None
+    """Share of compute-kernel time in scope that has a cost model."""
+    total_flops: int | None
+    """Of all calls of all matching rows that have FLOPs."""
+    plot_path: str | None = None
+
+    def pictures(self) -> list[str]:
+        return [self.plot_path] if self.plot_path else []

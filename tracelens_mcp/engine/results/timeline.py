@@ -1,0 +1,32 @@
+"""Where a device's time went."""
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged
+from tracelens_mcp.engine.results.scope import Scoped
+
+
+class Breakdown(Model):
+    total_us: Micros
+    """First counted GPU event to the end of the last: computation + exposed_comm + exposed_memcpy + idle."""
+    computation_us: Micros
+    """A kernel or memset was running, collectives aside."""
+    exposed_comm_us: Micros
+    """A collective was running and no computation."""
+    exposed_memcpy_us: Micros
+    """Only a copy was running."""
+    busy_us: Micros
+    idle_us: Micros
+    total_comm_us: Micros
+    """A collective was running, hidden or not."""
+    total_memcpy_us: Micros
+
+    def share_pct(self, time_us: float) -> float | None:
+        return 100 * time_us / self.total_us if self.total_us else None
+
+
+class DeviceBreakdown(Breakdown):
+    rank: int | None
+    device: int
+
+
+class TimelineBreakdown(Breakdown, Scoped, Paged[DeviceBreakdown]):
+    """The figures are the scope's. There is a row per GPU where there are several."""

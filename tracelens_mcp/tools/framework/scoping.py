@@ -1,0 +1,84 @@
+"""The arguments that say which trace, which part of it, and which GPU's peaks."""
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.tools.framework.arguments import Arguments
+
+if TYPE_CHECKING:
+    from tracelens_mcp.engine.hardware.arch import Arch
+    from tracelens_mcp.engine.loading.job import Job
+    from tracelens_mcp.engine.trace.view import View
+
+
+class TraceArguments(Arguments):
+    trace: str
+    """Trace file, folder of ranks, or id from load_trace."""
+    capture: str | None = None
+    """Graph capture file or folder."""
+
+    def job(self, workspace: Workspace) -> "Job":
+        return workspace.open(self.trace, self.capture)
+
+
+class ScopedArguments(TraceArguments):
+    rank: int | None = None
+    """Default: the lowest."""
+    device: int | None = None
+    """Default: the busiest."""
+    step: str | None = None
+    """A number, a range (3-7) or steady."""
+    phase: Literal["prefill", "decode", "mixed"] | None = None
+    """Serving steps of this kind."""
+    start_us: float | None = None
+    """Window start, from the first event."""
+    end_us: float | None = None
+    """Window end."""
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.rank, self.device, self.step, self.phase, self.start_us, self.end_us)
+
+    def view(self, workspace: Workspace) -> "View":
+        return self.job(workspace).view(self.scope)
+
+
+class ArchArguments(Arguments):
+    arch: str | None = None
+    """GPU name (MI300X, H100) or arch file. Default: from the trace."""
+
+    def given_arch(self, workspace: Workspace) -> "Arch | None":
+        return named_arch(self.arch, workspace)
+
+
+class CostedArguments(ArchArguments, ScopedArguments):
+    """For tools that set work against the GPU's peaks."""
+
+    context_tokens: int | None = Field(default=None, ge=1, le=10**9)
+    """Mean context length, where serving steps lack it."""
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.rank, self.device, self.step, self.phase, self.start_us, self.end_us, self.context_tokens)
+
+
+class ReferenceArguments(Arguments):
+    """The scope of a second run. A tool adds `reference` itself, as required or optional."""
+
+    reference_capture: str | None = None
+    """The reference's graph capture."""
+    reference_rank: int | None = None
+    """The reference's rank."""
+    reference_step: str | None = None
+    """The reference's steps."""
+    reference_arch: str | None = None
+    """The reference's GPU."""
+
+
+def named_arch(name: str | None, workspace: Workspace) -> "Arch | None":
+    from tracelens_mcp.engine.hardware.catalog import load_arch
+
+    return None if name is None else load_arch(name, workspace.access)
