@@ -9,13 +9,13 @@ from pathlib import Path
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.progress import check_cancelled
-from tracelens_mcp.engine.readers import pytorch
+from tracelens_mcp.engine.readers import nsight, pytorch, rocprof, xplane
 from tracelens_mcp.engine.readers.foreign import advice_for, refusal
 from tracelens_mcp.engine.readers.format import Format, Input
 from tracelens_mcp.engine.readers.source import read_head
 from tracelens_mcp.engine.text import plural, printable
 
-FORMATS: tuple[Format, ...] = (pytorch.FORMAT,)
+FORMATS: tuple[Format, ...] = (*rocprof.FORMATS, xplane.FORMAT, nsight.FORMAT, pytorch.FORMAT)
 """Tried in this order, which is also the order of preference where one run was saved in several."""
 
 MAX_DEPTH = 8
@@ -113,11 +113,12 @@ def _inputs_among(files: Sequence[Path], access: Access, passed_over: list[Trace
         try:
             resolved = access.readable(file)
             head = b"" if resolved in taken else read_head(resolved)
+            found = _recognise(resolved, head)
         except TraceLensError as error:
             if _TRACE_SUFFIX.search(file.name):
                 passed_over.append(error)
             continue
-        if found := _recognise(resolved, head):
+        if found:
             one = _input_of(file, found, files, access)
             taken.update(one.files)
             yield one
@@ -154,7 +155,7 @@ def _one_trace(inputs: list[Input], folder: Path) -> tuple[list[Input], list[Not
     if strays := [one for one in inputs if one.format != main]:
         message = f"Read the {plural(count, main + ' trace')} and left out {_names(strays)}, which load on their own."
         notices.append(Notice("file_skipped", message))
-    if main == "xplane":
+    if main == xplane.FORMAT.name:
         # JAX adds a dated folder for each profile, with one file per host.
         latest = list({_jax_host(one.files[0]): one for one in chosen}.values())
         if len(latest) < len(chosen):
@@ -170,13 +171,14 @@ def _one_trace(inputs: list[Input], folder: Path) -> tuple[list[Input], list[Not
 def _each_run_once(inputs: list[Input]) -> list[Input]:
     """Drops the poorer copies of a run: other formats, a compressed twin, the JSON that JAX derives."""
     preference = [candidate.name for candidate in FORMATS]
-    jax_folders = {one.files[0].parent for one in inputs if one.format == "xplane"}
-    best: dict[tuple[Path, str], Input] = {}
+    jax_folders = {one.files[0].parent for one in inputs if one.format == xplane.FORMAT.name}
+    best: dict[tuple[Path, str, str], Input] = {}
     for one in sorted(inputs, key=lambda one: preference.index(one.format)):
         file, set_key = one.files[0], format_named(one.format).set_key
         if not (one.format == pytorch.FORMAT.name and file.parent in jax_folders):
             run = _TRACE_SUFFIX.sub("", set_key(file) if set_key else file.name)
-            best.setdefault((file.parent, run), one)
+            profiler = "rocprofv3" if format_named(one.format) in rocprof.FORMATS else one.format
+            best.setdefault((file.parent, profiler, run), one)
     kept = set(best.values())
     return [one for one in dict.fromkeys(inputs) if one in kept]
 

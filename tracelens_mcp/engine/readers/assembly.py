@@ -1,0 +1,171 @@
+"""Collects a file's events batch by batch, then turns them into one recording per process."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.readers.kernel_names import kernel_name
+from tracelens_mcp.engine.text import plural
+from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
+from tracelens_mcp.engine.trace.tables import (
+    Device,
+    Direction,
+    GpuEvents,
+    HostSpans,
+    Interner,
+    Metadata,
+    Recording,
+    SyncRecords,
+    Thread,
+)
+
+T = TypeVar("T")
+Timed = TypeVar("Timed", HostSpans, GpuEvents, SyncRecords)
+
+COPY_NAMES = {
+    Direction.UNKNOWN: "Memcpy",
+    Direction.HOST_TO_DEVICE: "Memcpy HtoD",
+    Direction.DEVICE_TO_HOST: "Memcpy DtoH",
+    Direction.DEVICE_TO_DEVICE: "Memcpy DtoD",
+    Direction.PEER_TO_PEER: "Memcpy PtoP",
+    Direction.HOST_TO_HOST: "Memcpy HtoH",
+}
+"""As torch.profiler names copies, so that they compare across formats."""
+
+_LATEST_NS = 2**62
+NO_TIME = _LATEST_NS
+"""In place of a timestamp that is missing: the event is counted and left out."""
+
+
+@dataclass
+class Process:
+    host: list[HostSpans] = field(default_factory=list)
+    gpu: list[GpuEvents] = field(default_factory=list)
+    syncs: list[SyncRecords] = field(default_factory=list)
+    devices: Sequence[Device] = ()
+    """Every GPU that the file describes."""
+    rank: int | None = None
+
+
+class Assembly:
+    """The pools are shared by all processes while reading; each recording keeps only what it refers to."""
+
+    def __init__(self, format_name: str) -> None:
+        self.format = format_name
+        self.names: Interner[str] = Interner()
+        self.threads: Interner[Thread] = Interner()
+        self.streams: Interner[str] = Interner()
+        self.processes: defaultdict[int, Process] = defaultdict(Process)
+        self.notices: list[Notice] = []
+        self.clock_origin_ns = 0
+        self._blobs: Interner[bytes] = Interner()
+
+    def blob(self, facts: dict[str, Any]) -> int:
+        """Leaves out facts that are None or NONE."""
+        known = {key: value for key, value in facts.items() if value is not None and value != NONE}
+        return self._blobs[orjson.dumps(known)] if known else NONE
+
+    def kernel(self, raw_name: str | None) -> int:
+        return self.names[kernel_name(raw_name or "(unnamed kernel)")]
+
+    def add(self, pids: Ints | int, table: HostSpans | GpuEvents | SyncRecords) -> None:
+        distinct = np.unique(pids).tolist()
+        for pid in distinct:
+            rows = table if len(distinct) == 1 else table.take(np.asarray(pids == pid))
+            if isinstance(rows, HostSpans):
+                self.processes[pid].host.append(rows)
+            elif isinstance(rows, GpuEvents):
+                self.processes[pid].gpu.append(rows)
+            else:
+                self.processes[pid].syncs.append(rows)
+
+    def require_events(self, file_name: str) -> None:
+        """For a damaged file, which is of use only if something was read before the damage."""
+        if not any(len(part) for process in self.processes.values() for part in (*process.host, *process.gpu)):
+            raise TraceLensError(
+                "corrupt_trace", f"{file_name} is cut short or damaged before its first event. Copy or record it again."
+            )
+
+    def cut_short(self, file_name: str) -> None:
+        self.require_events(file_name)
+        message = f"{file_name} is cut short or damaged. Only the events before that point were read; totals are low."
+        self.notices.append(Notice("truncated", message))
+
+    def recordings(self, link: Callable[[HostSpans, GpuEvents], GpuEvents] | None = None) -> list[Recording]:
+        """In order of pid. Launchers and data loaders, which have no GPU work, are not ranks."""
+        processes = [self.processes[pid] for pid in sorted(self.processes)]
+        working = [process for process in processes if any(map(len, process.gpu))]
+        chosen = working or [max(processes, key=lambda process: sum(map(len, process.host)), default=Process())]
+        return [self._recording(process, link) for process in chosen]
+
+    def _recording(self, process: Process, link: Callable[[HostSpans, GpuEvents], GpuEvents] | None) -> Recording:
+        recorded = sum(map(len, process.host)) + sum(map(len, process.gpu))
+        host = _one_call_per_correlation(_drain(HostSpans, process.host))
+        gpu, syncs = _drain(GpuEvents, process.gpu), _drain(SyncRecords, process.syncs)
+        notices = list(self.notices)
+        if unusable := recorded - len(host) - len(gpu):
+            message = f"Left out {plural(unusable, 'event')} whose times are missing or run backwards."
+            notices.append(Notice("invalid_times", message))
+        gpu = link(host, gpu) if link else gpu
+        origin = min((int(table.start.min()) for table in (host, gpu, syncs) if len(table)), default=0)
+        names, (host_name, gpu_name) = _referenced(self.names, host.name, gpu.name)
+        blobs, (host_args, gpu_args) = _referenced(self._blobs, host.args, gpu.args)
+        threads, (thread,) = _referenced(self.threads, host.thread)
+        streams, (stream, waiting, awaited) = _referenced(self.streams, gpu.stream, syncs.stream, syncs.awaited_stream)
+        devices = {device: Device(device) for device in np.unique(gpu.device).tolist()}
+        devices.update((device.id, device) for device in process.devices)
+        metadata = Metadata(
+            self.format,
+            base_ns=self.clock_origin_ns + origin,
+            rank=process.rank,
+            visible_gpus=len(process.devices) or None,
+            devices=tuple(devices[device] for device in sorted(devices)),
+            threads=tuple(threads),
+            streams=tuple(streams),
+            notices=tuple(notices),
+        )
+        return Recording(
+            metadata,
+            names,
+            blobs,
+            host=_shifted(host, origin).replace(name=host_name, args=host_args, thread=thread),
+            gpu=_shifted(gpu, origin).replace(name=gpu_name, args=gpu_args, stream=stream),
+            syncs=_shifted(syncs, origin).replace(stream=waiting, awaited_stream=awaited),
+        )
+
+
+def _drain(kind: type[Timed], parts: list[Timed]) -> Timed:
+    """The rows with usable times, as one table. Empties `parts` to free their memory."""
+    table = kind.concat(parts)
+    parts.clear()
+    usable = (table.start > -_LATEST_NS) & (table.end >= table.start) & (table.end < _LATEST_NS)
+    return table if usable.all() else table.take(usable)
+
+
+def _shifted(table: Timed, origin: int) -> Timed:
+    return table.replace(start=table.start - origin, end=table.end - origin)
+
+
+def _one_call_per_correlation(host: HostSpans) -> HostSpans:
+    """A runtime call and the driver call inside it can share an id; the outer one keeps it."""
+    calls = np.flatnonzero(host.correlation != NONE)
+    calls = calls[np.lexsort((host.start[calls], host.correlation[calls]))]
+    repeats = calls[1:][np.diff(host.correlation[calls]) == 0]
+    correlation = host.correlation.copy()
+    correlation[repeats] = NONE
+    return host.replace(correlation=correlation)
+
+
+def _referenced(pool: Iterable[T], *columns: Ints) -> tuple[list[T], list[Ints]]:
+    """The values that the columns refer to, and the columns renumbered."""
+    values = list(pool)
+    used = np.zeros(len(values), np.bool_)
+    for indexes in columns:
+        used[indexes[indexes != NONE]] = True
+    renumbered = np.cumsum(used, dtype=np.int32) - 1
+    return [values[index] for index in np.flatnonzero(used)], [lookup(renumbered, indexes) for indexes in columns]

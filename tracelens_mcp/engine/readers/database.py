@@ -1,0 +1,125 @@
+"""Read-only access to a profiler's SQLite file, by named columns of real tables."""
+
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.readers.assembly import NO_TIME
+from tracelens_mcp.engine.readers.source import open_source
+from tracelens_mcp.engine.trace.columns import NONE, Ints
+
+SQLITE_MAGIC = b"SQLite format 3\0"
+_BATCH_ROWS = 100_000
+
+
+class Database:
+    """Views are never run: they are code from the file, and slow. A missing table has no rows."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        listing = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
+        self.tables = {str(name) for (name,) in connection.execute(listing)}
+
+    def rows(self, table: str, columns: str) -> Iterator[Any]:
+        """Columns are separated by spaces, and whole numbers unless marked "name:text". Missing ones are None."""
+        if table not in self.tables:
+            return iter(())
+        present = self.columns(table)
+        selected = [
+            f"CAST({quoted(name)} AS {kind or 'INTEGER'})" if name in present else "NULL"
+            for name, _, kind in (column.partition(":") for column in columns.split())
+        ]
+        return self._connection.execute(f"SELECT {', '.join(selected)} FROM {quoted(table)}")
+
+    def batches(self, table: str, columns: str) -> Iterator[dict[str, Ints]]:
+        """Columns of whole numbers as arrays, with NONE (for a time, NO_TIME) where a value is missing."""
+        if table not in self.tables:
+            return
+        names, present = columns.split(), self.columns(table)
+        if not (found := [name for name in names if name in present]):
+            return
+        absent = {name: NO_TIME if name in ("start", "end") else NONE for name in names}
+        selected = ", ".join(f"IFNULL(CAST({quoted(name)} AS INTEGER), {absent[name]})" for name in found)
+        cursor = self._connection.execute(f"SELECT {selected} FROM {quoted(table)}")
+        while rows := cursor.fetchmany(_BATCH_ROWS):
+            check_cancelled()
+            matrix = np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * len(found)).reshape(len(rows), -1)
+            yield {
+                name: matrix[:, found.index(name)].copy() if name in found else np.full(len(rows), absent[name])
+                for name in names
+            }
+
+    def whole(self, table: str, columns: str) -> dict[str, Ints]:
+        parts = list(self.batches(table, columns))
+        return {
+            name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in parts)]) for name in columns.split()
+        }
+
+    def text(self, table: str, column: str, row_id: int) -> str | None:
+        """One cell, so that strings which no event refers to, such as captured output, are never read."""
+        if table not in self.tables:
+            return None
+        query = f"SELECT CAST({quoted(column)} AS TEXT) FROM {quoted(table)} WHERE id = ?"
+        row: Sequence[str | None] = self._connection.execute(query, (row_id,)).fetchone() or (None,)
+        return row[0]
+
+    def columns(self, table: str) -> set[str]:
+        return {row[1] for row in self._connection.execute(f"PRAGMA table_info({quoted(table)})")}
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+@contextmanager
+def open_database(path: Path) -> Iterator[Database]:
+    with ExitStack() as stack:
+        file = path
+        if not _is_plain(path):
+            file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "inflated.db"
+            with open_source(path) as source, file.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+        try:
+            yield Database(stack.enter_context(closing(_connect(file))))
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            # SQLite's own message can quote the file's contents.
+            cause = getattr(error, "sqlite_errorname", "unreadable schema")
+            raise TraceLensError(
+                "corrupt_trace",
+                f"{path} is a damaged or incomplete SQLite database ({cause}). Copy it or export it again.",
+            ) from None
+
+
+def has_table(path: Path, head: bytes, prefix: str) -> bool:
+    """Whether this is an SQLite file with such a table. The head decides where it is compressed or damaged."""
+    if not head.startswith(SQLITE_MAGIC):
+        return False
+    try:
+        if _is_plain(path):
+            with open_database(path) as database:
+                return any(table.startswith(prefix) for table in database.tables)
+    except TraceLensError:
+        pass
+    return prefix.encode() in head
+
+
+def _is_plain(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # Even read-only, SQLite creates files beside a database in WAL mode, unless told that it is immutable.
+    has_log = path.with_name(path.name + "-wal").exists()
+    connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable={int(not has_log)}", uri=True)
+    connection.text_factory = lambda raw: raw.decode("utf-8", "replace")
+    return connection

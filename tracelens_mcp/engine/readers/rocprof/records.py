@@ -1,0 +1,167 @@
+"""What rocprofv3's outputs share: their kinds of record, and how each maps to the tables."""
+
+# ruff: noqa: RUF009 - `column` returns a dataclass field
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.readers.assembly import COPY_NAMES, NO_TIME, Assembly
+from tracelens_mcp.engine.readers.distinct import map_distinct
+from tracelens_mcp.engine.readers.enclosure import outermost_around
+from tracelens_mcp.engine.trace.arrays import first_match
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup
+from tracelens_mcp.engine.trace.tables import (
+    Device,
+    Direction,
+    GpuEvents,
+    GpuKind,
+    HostKind,
+    HostSpans,
+    Recording,
+    Thread,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Table):
+    start: Ints = column(np.int64)
+    end: Ints = column(np.int64)
+    correlation: Ints = column(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatches(Records):
+    name: Ints = column(np.int64)
+    device: Ints = column(np.int64)
+    stream: Ints = column(np.int64)
+    queue: Ints = column(np.int64)
+    args: Ints = column(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Copies(Records):
+    direction: Ints = column(np.int64)
+    source: Ints = column(np.int64)  # a device, where the direction says that it is one
+    destination: Ints = column(np.int64)
+    stream: Ints = column(np.int64)
+    bytes: Ints = column(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Calls(Records):
+    name: Ints = column(np.int64)
+    kind: Ints = column(np.int64)  # a HostKind; NONE leaves the call out
+    pid: Ints = column(np.int64)
+    tid: Ints = column(np.int64)
+
+
+def host_kind(domain: str) -> int:
+    """From a domain as any output spells it: "HIP_RUNTIME_API_EXT", "marker_api"."""
+    domain = domain.upper()
+    if domain.startswith(("HIP_", "HSA_")) and "API" in domain:
+        return HostKind.API
+    # An RCCL call says what the launches inside it are for, as a marker does.
+    is_range = domain.startswith(("MARKER_CORE", "MARKER_API", "RCCL_API", "ROCDECODE_API", "ROCJPEG_API"))
+    return HostKind.ANNOTATION if is_range else NONE
+
+
+def direction_of(operation: str) -> int:
+    """From a name such as "MEMORY_COPY_HOST_TO_DEVICE"."""
+    return Direction.__members__.get(operation.upper().removeprefix("MEMORY_COPY_"), Direction.UNKNOWN)
+
+
+def agent_number(label: str) -> int:
+    """From "7", "Agent 7", "Agent-7" or "GPU 5"."""
+    found = re.search(r"\d{1,9}", label)
+    return int(found[0]) if found else NONE
+
+
+def gpu_device(
+    ordinal: int, product: str | None, gfx: str | None, units: int | None, wave: int | None, clock_mhz: int | None
+) -> Device:
+    """rocprofv3 writes zero or nothing for what it does not know."""
+    return Device(
+        ordinal, product or None, units or None, warp_size=wave or None, clock_mhz=clock_mhz or None, gfx=gfx or None
+    )
+
+
+class RocprofAssembly(Assembly):
+    def launch(self, work_items: Sequence[int], workgroup: Sequence[int], *resources: int) -> int:
+        """A kernel's blob. `resources` are bytes of LDS and of scratch, then counts of VGPRs, AGPRs and SGPRs."""
+        known = min(*work_items, *workgroup) > 0
+        grid = [-(-items // size) for items, size in zip(work_items, workgroup, strict=True)] if known else None
+        keys = ("shared memory", "scratch memory", "registers per thread", "accumulation registers", "scalar registers")
+        return self.blob(
+            {"grid": grid, "block": workgroup if known else None, **dict(zip(keys, resources, strict=False))}
+        )
+
+    def launches(self, *columns: Ints) -> Ints:
+        """`launch` for columns: three of work items, three of workgroup sizes, then the resources."""
+        return map_distinct(lambda *row: self.launch(row[:3], row[3:6], *row[6:]), *columns)
+
+    def add_dispatches(self, processes: Ints | int, rows: Dispatches) -> None:
+        def lane(stream: int, queue: int) -> int:
+            # Work whose stream the profiler did not learn is on stream 0 too, and may overlap there.
+            return self.streams[str(stream) if stream > 0 else f"queue {queue}"]
+
+        events = _gpu_events(rows, GpuKind.KERNEL, rows.device).replace(
+            name=rows.name, args=rows.args, stream=map_distinct(lane, rows.stream, rows.queue)
+        )
+        self.add(processes, events)
+
+    def add_copies(self, processes: Ints | int, rows: Copies) -> None:
+        between_gpus = (rows.direction == Direction.DEVICE_TO_DEVICE) & (rows.source != rows.destination)
+        direction = np.where(between_gpus, Direction.PEER_TO_PEER, rows.direction)
+        device = np.where(direction == Direction.HOST_TO_DEVICE, rows.destination, rows.source)
+        off_gpu = (direction == Direction.HOST_TO_HOST) | (direction == Direction.UNKNOWN)
+        events = _gpu_events(rows, GpuKind.MEMCPY, np.where(off_gpu, NONE, device)).replace(
+            name=map_distinct(lambda number: self.names[COPY_NAMES[Direction(number)]], direction),
+            stream=map_distinct(lambda stream: self.streams[str(stream) if stream > 0 else "copies"], rows.stream),
+            bytes=np.maximum(rows.bytes, NONE),
+            direction=direction,
+        )
+        self.add(processes, events)
+
+    def add_calls(self, processes: Ints | int, rows: Calls) -> None:
+        kept = rows.kind != NONE
+        rows, processes = rows.take(kept), np.broadcast_to(processes, len(kept))[kept]
+        spans = HostSpans.of(
+            start=rows.start,
+            end=_end(rows),
+            thread=map_distinct(lambda pid, tid: self.threads[Thread(str(pid), str(tid))], rows.pid, rows.tid),
+            kind=rows.kind,
+            name=rows.name,
+            correlation=np.where(rows.kind == HostKind.API, rows.correlation, NONE),
+        )
+        self.add(processes, spans)
+
+    def finish(self) -> list[Recording]:
+        is_hsa = np.array([name.startswith("hsa_") for name in self.names], np.bool_)
+        return self.recordings(lambda host, gpu: _on_a_gpu(_through_hsa(host, is_hsa[host.name], gpu)))
+
+
+def _gpu_events(rows: Records, kind: GpuKind, device: Ints) -> GpuEvents:
+    return GpuEvents.of(start=rows.start, end=_end(rows), correlation=rows.correlation, kind=kind, device=device)
+
+
+def _end(rows: Records) -> Ints:
+    """The clock counts from boot, so a start of zero was never written."""
+    return np.where(rows.start > 0, rows.end, NO_TIME)
+
+
+def _on_a_gpu(gpu: GpuEvents) -> GpuEvents:
+    """Events that name no GPU, such as host-to-host copies, go with the first one used."""
+    known = gpu.device >= 0
+    return gpu.replace(device=np.where(known, gpu.device, gpu.device[known].min() if known.any() else 0))
+
+
+def _through_hsa(host: HostSpans, is_hsa: Mask, gpu: GpuEvents) -> GpuEvents:
+    """With HSA tracing on, GPU work carries the id of an HSA call. Its launch is the HIP call around that."""
+    has_id = host.correlation != NONE
+    inner = np.flatnonzero(has_id & is_hsa & np.isin(host.correlation, gpu.correlation))
+    outer = outermost_around(host, inner, has_id & ~is_hsa)
+    launch = lookup(outer, first_match(host.correlation[inner], gpu.correlation))
+    return gpu.replace(correlation=np.where(launch == NONE, gpu.correlation, lookup(host.correlation, launch)))

@@ -1,0 +1,179 @@
+"""rocprofv3's `*_results.json`, streamed. Records refer to tables that may come before or after them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.readers.distinct import map_distinct
+from tracelens_mcp.engine.readers.jsonstream import JsonStream, open_json
+from tracelens_mcp.engine.readers.rocprof import JSON
+from tracelens_mcp.engine.readers.rocprof import results_schema as schema
+from tracelens_mcp.engine.readers.rocprof.json_values import columns_of, finish_json
+from tracelens_mcp.engine.readers.rocprof.records import (
+    Calls,
+    Copies,
+    Dispatches,
+    RocprofAssembly,
+    direction_of,
+    gpu_device,
+    host_kind,
+)
+from tracelens_mcp.engine.trace.columns import NONE, Ints
+from tracelens_mcp.engine.trace.tables import Device, Recording
+
+T = TypeVar("T")
+
+_GPU_AGENT = 2
+_TIMED = {"start": "start_timestamp", "end": "end_timestamp", "correlation": "correlation_id.internal"}
+_SIZES = (
+    *(f"{size}_size.{axis}" for size in ("grid", "workgroup") for axis in "xyz"),
+    *("group_segment_size", "private_segment_size"),
+)
+_DISPATCH = {
+    **_TIMED,
+    "stream": "stream_id.handle",
+    **{path: f"dispatch_info.{path}" for path in ("kernel_id", "agent_id.handle", "queue_id.handle", *_SIZES)},
+}
+_CALL = {**_TIMED, "kind": "kind", "operation": "operation", "tid": "thread_id"}
+_COPY = {
+    **_CALL,
+    "stream": "stream_id.handle",
+    "bytes": "bytes",
+    "from": "src_agent_id.handle",
+    "to": "dst_agent_id.handle",
+}
+_BATCH_RECORDS = 100_000
+
+
+def read(files: Sequence[Path]) -> list[Recording]:
+    assembly = RocprofAssembly(JSON.name)
+    with open_json(files[0]) as stream:
+        for key in stream.members():
+            for index in stream.elements() if key == "rocprofiler-sdk-tool" else ():
+                _Process(stream, assembly, index).read()
+        stream.finish()
+    return finish_json(files[0], stream, assembly)
+
+
+class _Process:
+    def __init__(self, stream: JsonStream, assembly: RocprofAssembly, index: int) -> None:
+        self._stream, self._assembly = stream, assembly
+        self._index = self._pid = index
+        self._gpus: dict[int, Device] = {}
+        self._symbols: dict[int, schema.Symbol] = {}
+        self._domains: list[schema.Domain] = []
+        self._markers: dict[int, str] = {}
+        self._records: list[tuple[str, dict[str, Ints]]] = []
+        self._kernel = cache(assembly.kernel)
+
+    def read(self) -> None:
+        for section in self._stream.members():
+            if section == "agents":
+                self._read_agents()
+            elif section == "kernel_symbols":
+                self._symbols = {symbol.kernel_id: symbol for symbol in self._items(schema.Symbol)}
+            elif section in ("metadata", "strings", "buffer_records"):
+                for key in self._stream.members():
+                    self._read_member(section, key)
+        self._assembly.processes[self._index].devices = list(self._gpus.values())
+        self._records.reverse()
+        while self._records:
+            key, columns = self._records.pop()
+            {"kernel_dispatch": self._add_kernels, "memory_copy": self._add_copies}.get(key, self._add_calls)(columns)
+
+    def _items(self, kind: type[T]) -> Iterator[T]:
+        for batch in self._stream.batches(kind, check_depth=False):
+            check_cancelled()
+            yield from batch.items
+
+    def _read_agents(self) -> None:
+        for agent in self._items(schema.Agent):
+            if agent.type == _GPU_AGENT:
+                ordinal = agent.gpu_index if agent.gpu_index >= 0 else len(self._gpus)
+                figures = (agent.cu_count, agent.wave_front_size, agent.max_engine_clk_fcompute)
+                self._gpus[agent.id.handle] = dataclasses.replace(
+                    gpu_device(ordinal, agent.product_name, agent.name, *figures),
+                    memory_bytes=max((bank.size_in_bytes for bank in agent.mem_banks), default=0) or None,
+                )
+
+    def _read_member(self, section: str, key: str) -> None:
+        match section, key:
+            case "metadata", "pid":
+                self._pid = pid if type(pid := self._stream.value()) is int and 0 < pid < 2**32 else self._pid
+            case "strings", "buffer_records":
+                self._domains = list(self._items(schema.Domain))
+            case "strings", "marker_api":
+                self._markers = {marker.key: marker.value for marker in self._items(schema.MarkerText)}
+            case "buffer_records", "kernel_dispatch":
+                self._read_records(key, schema.Dispatch, _DISPATCH)
+            case "buffer_records", "memory_copy":
+                self._read_records(key, schema.Copy, _COPY)
+            case "buffer_records", _ if key.endswith("_api"):
+                self._read_records(key, schema.Record, _CALL)
+
+    def _read_records(self, key: str, kind: type[Any], paths: dict[str, str]) -> None:
+        rows = map(attrgetter(*paths.values()), self._items(kind))
+        while len((columns := columns_of(islice(rows, _BATCH_RECORDS), len(paths)))[0]):
+            self._records.append((key, dict(zip(paths, columns, strict=True))))
+
+    def _device(self, handles: Ints) -> Ints:
+        return map_distinct(lambda handle: self._gpus[handle].id if handle in self._gpus else NONE, handles)
+
+    def _operation(self, kind: int, operation: int) -> str:
+        operations = self._domain(kind).operations
+        return operations[operation] if 0 <= operation < len(operations) else f"operation {operation}"
+
+    def _domain(self, kind: int) -> schema.Domain:
+        return self._domains[kind] if 0 <= kind < len(self._domains) else schema.Domain()
+
+    def _add_kernels(self, columns: dict[str, Ints]) -> None:
+        def name(kernel: int) -> int:
+            symbol = self._symbols.get(kernel, schema.Symbol())
+            return self._kernel(symbol.formatted_kernel_name or symbol.kernel_name or f"kernel {kernel}")
+
+        def launch(kernel: int, *sizes: int) -> int:
+            symbol = self._symbols.get(kernel, schema.Symbol())
+            registers = (symbol.arch_vgpr_count, symbol.accum_vgpr_count, symbol.sgpr_count)
+            return self._assembly.launch(sizes[:3], sizes[3:6], *sizes[6:], *registers)
+
+        dispatches = Dispatches.of(
+            **{name: columns[name] for name in (*_TIMED, "stream")},
+            name=map_distinct(name, columns["kernel_id"]),
+            device=self._device(columns["agent_id.handle"]),
+            queue=columns["queue_id.handle"],
+            args=map_distinct(launch, columns["kernel_id"], *(columns[size] for size in _SIZES)),
+        )
+        self._assembly.add_dispatches(self._index, dispatches)
+
+    def _add_copies(self, columns: dict[str, Ints]) -> None:
+        copies = Copies.of(
+            **{name: columns[name] for name in (*_TIMED, "stream", "bytes")},
+            direction=map_distinct(
+                lambda *ids: direction_of(self._operation(*ids)), columns["kind"], columns["operation"]
+            ),
+            source=self._device(columns["from"]),
+            destination=self._device(columns["to"]),
+        )
+        self._assembly.add_copies(self._index, copies)
+
+    def _add_calls(self, columns: dict[str, Ints]) -> None:
+        def name(kind: int, operation: int, marker: int) -> int:
+            return self._assembly.names[self._markers.get(marker) or self._operation(kind, operation)]
+
+        is_marker = map_distinct(lambda kind: self._domain(kind).kind.startswith("MARKER"), columns["kind"])
+        calls = Calls.of(
+            **{name: columns[name] for name in (*_TIMED, "tid")},
+            name=map_distinct(
+                name, columns["kind"], columns["operation"], np.where(is_marker, columns["correlation"], NONE)
+            ),
+            kind=map_distinct(lambda kind: host_kind(self._domain(kind).kind), columns["kind"]),
+            pid=self._pid,
+        )
+        self._assembly.add_calls(self._index, calls)

@@ -1,0 +1,67 @@
+"""Perfetto slices as rocprofv3 annotates them, whether from a pftrace or from its JSON conversion."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tracelens_mcp.engine.readers.distinct import map_distinct
+from tracelens_mcp.engine.readers.rocprof.records import (
+    Calls,
+    Copies,
+    Dispatches,
+    RocprofAssembly,
+    direction_of,
+    host_kind,
+)
+from tracelens_mcp.engine.trace.columns import NONE, Ints
+
+AGENT_ANNOTATIONS = ("agent", "src_agent", "dst_agent")
+"""Numbers in older files, and labels such as "Agent-2" in newer ones."""
+ANNOTATIONS = (
+    *AGENT_ANNOTATIONS,
+    *("begin_ns", "end_ns", "corr_id", "tid", "queue", "stream_ID", "copy_bytes", "grid_size", "workgroup_size"),
+    *("group_segment_size", "private_segment_size", "LDS_Block_Size", "Scratch_Size"),
+    *("VGPR_Count", "Accum_VGPR_Count", "SGPR_Count"),
+)
+
+
+def add_slices(assembly: RocprofAssembly, text_of: Callable[[int], str], slices: Mapping[str, Ints]) -> None:
+    """`slices` has a column for each annotation and for "pid"; its "category" and "name" are read through `text_of`."""
+    for category in np.unique(slices["category"]).tolist():
+        chosen = slices["category"] == category
+        rows = {name: values[chosen] for name, values in slices.items()}
+        timed = {"start": rows["begin_ns"], "end": rows["end_ns"], "correlation": rows["corr_id"]}
+        if text_of(category) == "kernel_dispatch":
+            dispatches = Dispatches.of(
+                **timed,
+                name=map_distinct(lambda text: assembly.kernel(text_of(text)), rows["name"]),
+                device=rows["agent"],
+                stream=rows["stream_ID"],
+                queue=rows["queue"],
+                args=_launches(assembly, rows),
+            )
+            assembly.add_dispatches(rows["pid"], dispatches)
+        elif text_of(category) == "memory_copy":
+            copies = Copies.of(
+                **timed,
+                direction=map_distinct(lambda text: direction_of(text_of(text)), rows["name"]),
+                source=rows["src_agent"],
+                destination=rows["dst_agent"],
+                stream=rows["stream_ID"],
+                bytes=rows["copy_bytes"],
+            )
+            assembly.add_copies(rows["pid"], copies)
+        elif (kind := host_kind(text_of(category))) != NONE:
+            names = map_distinct(lambda text: assembly.names[text_of(text)], rows["name"])
+            assembly.add_calls(rows["pid"], Calls.of(**timed, name=names, kind=kind, pid=rows["pid"], tid=rows["tid"]))
+
+
+def _launches(assembly: RocprofAssembly, rows: Mapping[str, Ints]) -> Ints:
+    """Only the products of the three dimensions are recorded."""
+    one = np.ones(len(rows["name"]), np.int64)
+    return assembly.launches(
+        *(rows["grid_size"], one, one, rows["workgroup_size"], one, one),
+        np.maximum(rows["group_segment_size"], rows["LDS_Block_Size"]),
+        np.maximum(rows["private_segment_size"], rows["Scratch_Size"]),
+        *(rows["VGPR_Count"], rows["Accum_VGPR_Count"], rows["SGPR_Count"]),
+    )

@@ -1,0 +1,53 @@
+"""A rocprofv3 pftrace that Perfetto's traceconv turned into JSON. Its `ts` and `dur` are rounded; `args` are not."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.readers.jsonstream import open_json
+from tracelens_mcp.engine.readers.rocprof import TRACECONV
+from tracelens_mcp.engine.readers.rocprof.json_values import Whole, columns_of, finish_json
+from tracelens_mcp.engine.readers.rocprof.records import RocprofAssembly, agent_number
+from tracelens_mcp.engine.readers.rocprof.slices import AGENT_ANNOTATIONS, ANNOTATIONS, add_slices
+from tracelens_mcp.engine.trace.columns import NONE
+from tracelens_mcp.engine.trace.tables import Interner, Recording
+
+_Args: Any = msgspec.defstruct(
+    "Args", [(name, Whole | str if name in AGENT_ANNOTATIONS else Whole, NONE) for name in ANNOTATIONS], gc=False
+)
+_COLUMNS = ("category", "name", "pid", *ANNOTATIONS)
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: Whole = 0
+    args: _Args | None = None
+
+
+class _Agents(dict[int | str, int]):
+    def __missing__(self, label: int | str) -> int:
+        self[label] = number = agent_number(label) if isinstance(label, str) else label
+        return number
+
+
+def read(files: Sequence[Path]) -> list[Recording]:
+    assembly, agents = RocprofAssembly(TRACECONV.name), _Agents()
+    with open_json(files[0]) as stream:
+        for batch in stream.array_under("traceEvents", _Event, check_depth=False):
+            check_cancelled()
+            texts: Interner[str] = Interner()
+            # A kernel is a pair of events, of which the first holds both times.
+            rows = (
+                (texts[e.cat], texts[e.name], e.pid, agents[args[0]], agents[args[1]], agents[args[2]], *args[3:])
+                for e in batch.items
+                if e.ph in "XBb" and e.args is not None and (args := astuple(e.args))
+            )
+            slices = dict(zip(_COLUMNS, columns_of(rows, len(_COLUMNS)), strict=True))
+            add_slices(assembly, list(texts).__getitem__, slices)
+    return finish_json(files[0], stream, assembly)

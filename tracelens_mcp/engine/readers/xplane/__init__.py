@@ -1,0 +1,16 @@
+"""The XSpace file (`.xplane.pb`) that JAX's profiler writes.
+
+`planes` decodes events into columns and `profile` fills the tables from them. `ops` then gives each GPU event
+its HLO instruction, from the modules that `hlo` parses and `hlo_facts` measures.
+"""
+
+import re
+
+from tracelens_mcp.engine.readers.format import Format
+from tracelens_mcp.engine.readers.lazy import lazy_reader
+
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+# A plane: its length, perhaps its id, then its name.
+_FIRST_PLANE = re.compile(rb"\x0a%b(\x08%b)?\x12[\x01-\x7f](/host:|/device:|Task Environment)" % (_VARINT, _VARINT))
+
+FORMAT = Format("xplane", lambda path, head: bool(_FIRST_PLANE.match(head)), lazy_reader(f"{__name__}.profile"))
