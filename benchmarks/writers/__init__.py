@@ -1,0 +1,14 @@
+"""Writes one synthetic run in each profiler's format, for the readers' benchmark and their tests."""
+
+from benchmarks.writers import nsight, rocprof, xplane
+
+WRITERS = {
+    "rocpd": rocprof.write_rocpd,
+    "rocprofv3-json": rocprof.write_json,
+    "rocprofv3-pftrace": rocprof.write_pftrace,
+    "rocprofv3-traceconv": rocprof.write_traceconv,
+    "rocprofv3-csv": rocprof.write_csv,
+    "xplane": xplane.write_run,
+    "nsys-sqlite": nsight.write_sqlite,
+}
+"""By format. Each takes a folder and a Run, and returns the file to load."""

@@ -1,0 +1,44 @@
+import dataclasses
+import zlib
+
+import pytest
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
+
+from benchmarks.writers.rocprof import write_pftrace
+from benchmarks.writers.run import T0, Kernel, Run
+from tests.engine.readers.loaded import SMALL_RUN, notice_codes, read_all, read_one, rows
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.readers.rocprof import pftrace
+
+
+def test_chunks_may_end_inside_a_packet(tmp_path, monkeypatch):
+    monkeypatch.setattr(pftrace, "CHUNK_BYTES", 101)
+    recording = read_one(write_pftrace(tmp_path, SMALL_RUN))
+    assert (rows(recording, "gpu", "correlation"), notice_codes(recording)) == ([1, 2, 3, 4], [])
+
+
+def test_joined_files_keep_their_own_interned_names(tmp_path):
+    path = write_pftrace(tmp_path, SMALL_RUN)
+    other = write_pftrace(tmp_path, dataclasses.replace(Run([Kernel("other", T0, T0 + 5, 2)]), pid=8))
+    path.write_bytes(path.read_bytes() + other.read_bytes())
+    first, second = read_all(path)
+    assert (len(first.gpu), rows(second, "gpu", "name start end")) == (4, [("other", 0, 5)])
+
+
+def test_compressed_packets_are_read_and_lost_chunks_reported(tmp_path):
+    path = write_pftrace(tmp_path, SMALL_RUN)
+    trace = Trace(packet=Trace.FromString(path.read_bytes()).packet[:1])
+    trace.packet.add(compressed_packets=zlib.compress(path.read_bytes()))
+    trace.packet.add().trace_stats.buffer_stats.add(chunks_discarded=3)
+    path.write_bytes(trace.SerializeToString())
+    recording = read_one(path)
+    assert (len(recording.gpu), notice_codes(recording)) == (4, ["events_lost"])
+
+
+def test_another_programs_perfetto_trace_is_refused(tmp_path):
+    trace = Trace()
+    trace.packet.add().clock_snapshot.clocks.add(clock_id=6)
+    trace.packet.add(track_event={"type": 1, "name": "Paint", "categories": ["browser"]})
+    (tmp_path / "browser.pftrace").write_bytes(trace.SerializeToString())
+    with pytest.raises(TraceLensError, match="unsupported_format"):
+        read_one(tmp_path)

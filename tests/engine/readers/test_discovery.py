@@ -1,0 +1,131 @@
+import gzip
+
+import pytest
+
+from benchmarks.writers import WRITERS
+from benchmarks.writers.nsight import insert
+from tests.engine.readers.loaded import SMALL_RUN
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.readers.discovery import find_inputs, identify, scan
+
+TORCH = b'{"traceEvents": []}'
+
+
+def put(path, content=TORCH):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def written(name, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    return WRITERS[name](folder, SMALL_RUN)
+
+
+def found(path, access=None):
+    inputs, notices = find_inputs(path, access or Access())
+    return [one.files[0].name for one in inputs], [notice.message for notice in notices]
+
+
+def refusal(call, *arguments):
+    with pytest.raises(TraceLensError) as raised:
+        call(*arguments)
+    return str(raised.value)
+
+
+def test_ranks_come_in_numeric_order_and_other_files_are_passed_over(tmp_path):
+    for name in ("rank10.json", "rank2.json", "captures/graph.json", ".hidden.json"):
+        put(tmp_path / name)
+    put(tmp_path / "rank2.json.gz", gzip.compress(TORCH))
+    put(tmp_path / "config.json", b'{"lr": 1}')
+    put(tmp_path / "train.log", b"")
+    assert found(tmp_path) == (["rank2.json", "rank10.json"], [])
+
+
+def test_a_rank_that_cannot_be_read_is_named(tmp_path):
+    put(tmp_path / "rank0.json")
+    put(tmp_path / "rank1.json", b"")
+    put(tmp_path / "rank2.pt.trace.json.gz", b"\x00\x01 not a trace")
+    names, (first, second) = found(tmp_path)
+    assert (names, "rank1.json is empty" in first, "rank2.pt.trace.json.gz" in second) == (["rank0.json"], True, True)
+
+
+def test_one_run_in_five_formats_counts_once_per_host(tmp_path):
+    for host in ("node1", "node2"):
+        for name in WRITERS:
+            if name.startswith("roc"):
+                written(name, tmp_path / host)
+    assert found(tmp_path) == (["7_results.db", "7_results.db"], [])
+
+
+def test_any_file_of_a_csv_set_brings_the_rest_of_that_set(tmp_path):
+    kernels = written("rocprofv3-csv", tmp_path)
+    put(tmp_path / "8_kernel_trace.csv", kernels.read_bytes())
+    (one,), _ = find_inputs(tmp_path / "7_hip_api_trace.csv", Access())
+    assert (len(one.files), {file.name[0] for file in one.files}) == (5, {"7"})
+    assert len(find_inputs(tmp_path, Access())[0]) == 2
+
+
+def test_a_jax_log_folder_gives_its_latest_profile_and_not_the_derived_json(tmp_path):
+    for date in ("2026_01_09_10_00_00", "2026_01_10_09_00_00"):
+        put(written("xplane", tmp_path / "plugins/profile" / date).with_name("perfetto_trace.json"))
+    (one,), (notice,) = find_inputs(tmp_path, Access())
+    assert (one.format, one.files[0].parent.name) == ("xplane", "2026_01_10_09_00_00")
+    assert "latest" in notice.message
+
+
+def test_unrelated_formats_are_never_pooled_as_ranks(tmp_path):
+    written("nsys-sqlite", tmp_path)
+    put(tmp_path / "rank0.json")
+    assert refusal(find_inputs, tmp_path, Access()).startswith("bad_argument")
+    put(tmp_path / "rank1.json")
+    names, (notice,) = found(tmp_path)
+    assert (names, "report.sqlite" in notice) == (["rank0.json", "rank1.json"], True)
+
+
+def test_links_do_not_lead_out_of_the_roots(tmp_path):
+    root, outside = tmp_path / "root", put(tmp_path / "outside/rank1.json")
+    put(root / "rank0.json")
+    (root / "rank1.json").symlink_to(outside)
+    (root / "more").symlink_to(outside.parent)
+    (root / "loop").symlink_to(root)
+    names, (notice,) = found(root, Access([root]))
+    assert (names, "outside the server's roots" in notice) == (["rank0.json"], True)
+    assert [one.files[0].name for one in scan(root, Access([root]))] == ["rank0.json"]
+
+
+def test_scan_lists_each_trace_in_a_tree(tmp_path):
+    put(tmp_path / "a.json")
+    put(tmp_path / ".cache/b.json")
+    written("rocprofv3-csv", tmp_path / "amd/host")
+    written("xplane", tmp_path / "jax")
+    assert [one.format for one in scan(tmp_path, Access())] == ["pytorch", "xplane", "rocprofv3-csv"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        ("empty.json", b"", "empty_trace"),
+        ("notes.json", b'{"hello": "world"}', "Supported: PyTorch"),
+        ("renamed.bin", b"NVIDIA Tegra Profiler Report 2024", "nsys export --type sqlite"),
+        ("x_counter_collection.csv", b"Agent_Id,Kernel_Name,Counter_Name,Start_Timestamp,End_Timestamp\n", "counters"),
+        ("x_kernel_stats.csv", b'"Name","Calls","TotalDurationNs"\n', "kernel_trace.csv"),
+        ("ui_output_agent_1_dispatch_2/se0.json", b'{"wave": 1}', "bubbles"),
+    ],
+)
+def test_a_file_that_is_no_trace_gets_its_own_advice(name, content, wanted, tmp_path):
+    assert wanted in refusal(identify, put(tmp_path / name, content))
+
+
+def test_an_nsys_report_gets_the_exact_export_command(tmp_path):
+    report = put(tmp_path / "my run.nsys-rep", b"NVIDIA Tegra Profiler Report")
+    command = f"nsys export --type sqlite --output '{tmp_path / 'my run.sqlite'}' '{report}'"
+    assert refusal(identify, report).endswith(command)
+    assert refusal(find_inputs, tmp_path, Access()).endswith(command)
+
+
+def test_a_foreign_database_and_a_folder_without_traces_are_refused(tmp_path):
+    assert refusal(find_inputs, tmp_path, Access()).startswith("not_found")
+    insert(tmp_path / "shop.db", "orders", "id note", [(1, "StringIds")])
+    assert refusal(identify, tmp_path / "shop.db").startswith("unsupported_format")
