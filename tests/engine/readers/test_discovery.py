@@ -111,6 +111,7 @@ def test_scan_lists_each_trace_in_a_tree(tmp_path):
         ("renamed.bin", b"NVIDIA Tegra Profiler Report 2024", "nsys export --type sqlite"),
         ("x_counter_collection.csv", b"Agent_Id,Kernel_Name,Counter_Name,Start_Timestamp,End_Timestamp\n", "counters"),
         ("x_kernel_stats.csv", b'"Name","Calls","TotalDurationNs"\n', "kernel_trace.csv"),
+        ("edited.csv", b"Kernel_Name,Start_Timestamp\n", "needs the columns"),
         ("ui_output_agent_1_dispatch_2/se0.json", b'{"wave": 1}', "bubbles"),
     ],
 )

@@ -41,4 +41,9 @@ def advice_for(path: Path, head: bytes) -> str | None:
             return "holds hardware counters, not a timeline. Pass it to the counters tool."
         if b"TotalDurationNs" in header or b"Agent_Type" in header:
             return "has no events. Pass the *_kernel_trace.csv that `rocprofv3 --kernel-trace` writes beside it."
+        if b"start" in header.lower() and (b"kernel" in header.lower() or b"correlation" in header.lower()):
+            return (
+                "is not one of the rocprofv3 tables that hold kernels, copies or API calls. A kernel trace needs the "
+                "columns Kernel_Name, Agent_Id, Start_Timestamp and End_Timestamp."
+            )
     return None

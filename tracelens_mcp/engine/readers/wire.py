@@ -1,6 +1,6 @@
 """The protobuf wire format, decoded with numpy for many small messages at once.
 
-Reading a million events attribute by attribute through the protobuf library takes over ten times as long.
+Reading a million events attribute by attribute through the protobuf library is several times slower.
 Messages that are few, or deeply structured, are still left to the library.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 from tracelens_mcp.engine.trace.tables import Interner
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_WIRE_TYPES = _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _PADDING = 32  # lets a tag and a value be loaded at the last byte without a bounds check
 _MAX_FIELDS = 2000  # of one event; each costs a pass over the batch
 _CONTINUATION_BITS = np.uint64(0x8080808080808080)
@@ -34,41 +34,39 @@ class Buffer:
         self._bytes = np.frombuffer(self.data, np.uint8)
         self._words = np.ndarray((len(self.data) - 7,), "<u8", self.data, strides=(1,))
 
-    def walk(self, position: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """The fields of one message: (number, start, end) of bytes, or (-number, value, 0) of a varint.
+    def repeated(self, number: int, position: int, end: int) -> tuple["Messages", int]:
+        """The whole occurrences of a message field, and where the last whole field ends.
 
-        The last field's end lies past `end` where the message is cut.
+        Each field's place depends on the one before, so this is the one loop that runs in Python per event.
         """
-        data = self.data
+        data, wanted, bounds = self.data, number << 3 | _BYTES, array("q")
         while position < end:
-            tag, value = data[position], data[position + 1]
-            if tag < 0x80 and value < 0x80 and tag & 5 == 0:
-                position += 2
+            tag, length = data[position], data[position + 1]
+            if tag == wanted and length < 0x80:
+                start = position + 2
+            elif tag == wanted and data[position + 2] < 0x80:
+                start, length = position + 3, length & 0x7F | data[position + 2] << 7
             else:
-                tag, position = self._varint(position)
-                if tag & 7 in (_FIXED64, _FIXED32):
-                    position += 8 if tag & 7 == _FIXED64 else 4
-                    continue
-                value, position = self._varint(position)
-            if tag & 7 == _BYTES and tag > 7:
-                yield tag >> 3, position, position + value
-                position += value
-            elif tag & 7 == _VARINT and tag > 7:
-                yield -(tag >> 3), value, 0
-            else:
-                raise Malformed
-
-    def repeated(self, number: int, start: int, end: int) -> tuple["Messages", int]:
-        """The whole occurrences of a message field, and where the first field that is cut begins."""
-        starts, ends = array("q"), array("q")
-        for found, first, last in self.walk(start, end):
-            if last > end:
+                tag, start, length = self._field(position)
+            if start + length > end:
                 break
-            if found == number:
-                starts.append(first)
-                ends.append(last)
-            start = max(start, last)
-        return Messages(self, np.array(starts, np.int64), np.array(ends, np.int64)), start
+            position = start + length
+            if tag == wanted:
+                bounds.append(start)
+                bounds.append(position)
+        starts, ends = np.array(bounds, np.int64).reshape(-1, 2).T
+        return Messages(self, starts, ends), position
+
+    def _field(self, position: int) -> tuple[int, int, int]:
+        """The tag, then the start and length of the payload."""
+        tag, position = self._varint(position)
+        wire_type = tag & 7
+        if tag < 8 or wire_type not in _WIRE_TYPES:
+            raise Malformed
+        if wire_type in (_FIXED64, _FIXED32):
+            return tag, position, 8 if wire_type == _FIXED64 else 4
+        value, after = self._varint(position)
+        return (tag, after, value) if wire_type == _BYTES else (tag, position, after - position)
 
     def _varint(self, position: int) -> tuple[int, int]:
         value = 0
@@ -147,7 +145,7 @@ class Messages:
 
 
 def _past_fixed(wire_type: Ints, payload: Ints, position: Ints) -> Ints:
-    if not np.isin(wire_type, (_VARINT, _FIXED64, _BYTES, _FIXED32)).all():
+    if not np.isin(wire_type, _WIRE_TYPES).all():
         raise Malformed
     return np.where(wire_type == _FIXED64, payload + 8, np.where(wire_type == _FIXED32, payload + 4, position))
 
