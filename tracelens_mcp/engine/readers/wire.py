@@ -5,7 +5,6 @@ Messages that are few, or deeply structured, are still left to the library.
 """
 
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np

@@ -33,8 +33,9 @@ def contents(folder):
         {"lineterminator": "\r"},
         {"cells": lambda row: [*reversed(row), "", ""]},
         {"cells": lambda row: [f"{int(cell):,}" if cell.isdigit() else cell for cell in row]},
+        {"cells": lambda row: [f"{int(cell):.9E}" if cell.startswith("500000") else cell for cell in row]},
     ],
-    ids=["bom", "semicolons", "utf-16", "title", "cr", "reordered", "thousands"],
+    ids=["bom", "semicolons", "utf-16", "title", "cr", "reordered", "thousands", "exact exponent"],
 )
 def test_a_set_saved_again_by_a_spreadsheet_reads_the_same(style, tmp_path):
     write_csv(tmp_path, SMALL_RUN)
@@ -68,3 +69,11 @@ def test_without_the_agent_table_the_files_own_number_stays(tmp_path):
     (tmp_path / "7_agent_info.csv").write_bytes(b"")
     recording = read_one(tmp_path)
     assert (set(recording.gpu.device), notice_codes(recording)) == ({3}, ["file_skipped"])
+
+
+def test_a_row_of_totals_is_not_a_kernel(tmp_path):
+    path = write_csv(tmp_path, SMALL_RUN)
+    with path.open("a", encoding="utf-8") as file:
+        file.write("Total,,2,6,,5,10000001800,10000003050" + ",0" * 11 + "\n")
+    recording = read_one(tmp_path)
+    assert (len(recording.gpu), notice_codes(recording)) == (4, ["malformed_events"])

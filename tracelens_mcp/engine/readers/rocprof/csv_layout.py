@@ -9,7 +9,7 @@ from typing import Literal
 TableKind = Literal["kernels", "copies", "calls", "agents"]
 
 _TIMED = {"start_timestamp", "end_timestamp"}
-_TELLING_COLUMNS: dict[TableKind, set[str]] = {
+TELLING_COLUMNS: dict[TableKind, set[str]] = {
     "kernels": {"kernel_name", "agent_id", *_TIMED},
     "copies": {"direction", "source_agent_id", *_TIMED},
     "calls": {"domain", "function", *_TIMED},
@@ -40,7 +40,7 @@ def layout_of(head: bytes) -> Layout | None:
         delimiter = max(",;\t|", key=header.count)
         cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
         columns = tuple(cell.strip() for cell in cells)
-        for table, telling in _TELLING_COLUMNS.items():
+        for table, telling in TELLING_COLUMNS.items():
             # Counter files repeat each dispatch, with its times, once per counter.
             if telling <= set(columns) and "counter_name" not in columns:
                 return Layout(table, delimiter, columns, line.end())

@@ -94,7 +94,7 @@ class _SetReader:
                 )
         if table.broken_rows:
             rows = plural(table.broken_rows, "row")
-            self.warn("malformed_events", f"Left out {rows} of {path.name} with too few or too many cells.")
+            self.warn("malformed_events", f"Left out {rows} of {path.name} with cells missing or to spare.")
         return table.is_cut
 
     def _add_agents(self, batch: Batch) -> None:

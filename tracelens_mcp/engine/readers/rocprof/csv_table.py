@@ -13,14 +13,14 @@ import pyarrow.csv
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.limits import EVENT_BYTES
 from tracelens_mcp.engine.progress import check_cancelled
-from tracelens_mcp.engine.readers.rocprof.csv_layout import Layout
+from tracelens_mcp.engine.readers.rocprof.csv_layout import TELLING_COLUMNS, Layout
 from tracelens_mcp.engine.readers.source import open_source
 from tracelens_mcp.engine.text import printable, shorten
 from tracelens_mcp.engine.trace.columns import NONE, Ints
 
 CHUNK_BYTES = 8 * 2**20
 
-_SCIENTIFIC = re.compile(r"-?\d([.,]\d+)?e\+?\d+", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d{1,17}))?e\+?(\d{1,2})", re.IGNORECASE)
 _GROUPED = re.compile(r"-?\d{1,3}([,.' \u00a0\u202f]\d{3})+")
 _WHOLE = re.compile(r"(-?\d{1,18})([.,]0{1,2})?")
 
@@ -55,9 +55,12 @@ class Batch:
             return NONE
         if whole := _WHOLE.fullmatch(re.sub(r"[^\d-]", "", cell) if _GROUPED.fullmatch(cell) else cell):
             return int(whole[1])
+        scientific = _SCIENTIFIC.fullmatch(cell)
+        if scientific and len(decimals := scientific[2] or "") == int(scientific[3]):
+            return int(scientific[1] + decimals)
         cause = (
             "A spreadsheet rounded it when saving, and the lost digits cannot be recovered."
-            if _SCIENTIFIC.fullmatch(cell)
+            if scientific
             else "It should be a whole number."
         )
         raise TraceLensError(
@@ -90,12 +93,19 @@ class CsvTable:
             except pa.ArrowInvalid:
                 self.is_cut = True
                 return
-            filled = sum(_as_numpy(pc.binary_length(table[name].combine_chunks())) for name in kept)
-            if not np.all(filled):
-                rows = np.flatnonzero(filled)
-                table = table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
+            table = self._records(table)
             if len(table):
                 yield Batch(table, self._path.name)
+
+    def _records(self, table: Any) -> Any:
+        """Without the blank rows, notes and totals that a spreadsheet may have gained."""
+        filled = {name: _as_numpy(pc.binary_length(table[name].combine_chunks())) > 0 for name in table.column_names}
+        is_record = np.all([filled[name] for name in TELLING_COLUMNS[self._layout.table]], axis=0)
+        if is_record.all():
+            return table
+        self.broken_rows += int((np.any(list(filled.values()), axis=0) & ~is_record).sum())
+        rows = np.flatnonzero(is_record)
+        return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
 
     def _skip(self, row: Any) -> str:
         self.broken_rows += bool(row.text.strip(' \t\r\n"\x1a' + self._layout.delimiter))
