@@ -5,7 +5,6 @@
 Each distinct op and shape counts once, at its mean GPU time a call. Error is |predicted - measured| / measured.
 """
 
-# isort: skip_file
 import argparse
 import statistics
 from pathlib import Path
