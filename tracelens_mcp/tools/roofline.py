@@ -39,9 +39,12 @@ def run(arguments: RooflineArguments, workspace: Workspace) -> Roofline:
 def render(result: Roofline) -> str:
     heading = (
         f"Roofline of {result.scope.describe()} against {escape(result.arch or 'an unknown GPU')}. Cost models cover "
-        f"{percent(result.coverage_pct)} of compute-kernel time. FLOPs of all rows: {cell(result.total_flops)}."
+        f"{percent(result.coverage_pct)} of compute-kernel time ({percent(result.specific_coverage_pct)} without the "
+        f"bytes-only fallback). FLOPs of all rows: {cell(result.total_flops)}. flops and bytes are per call."
     )
-    return f"{heading}\n\n{table(_COLUMNS, ([getattr(row, name) for name in _COLUMNS] for row in result.rows))}"
+    rows = table(_COLUMNS, ([getattr(row, name) for name in _COLUMNS] for row in result.rows))
+    assumed = "".join(f"\n- {escape(assumption)}" for assumption in result.assumptions)
+    return f"{heading}\n\n{rows}" + (f"\n\nAssumptions:{assumed}" if assumed else "")
 
 
 TOOL = Tool(

@@ -2,17 +2,24 @@
 
 from dataclasses import dataclass
 
+from tracelens_mcp.engine.analyses.estimate.timing import predict
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.owners import example_id
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.costs.operands import describe_operands
+from tracelens_mcp.engine.costs.registry import depends_on_step
+from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.roofline import Bound, Roofline, RooflineRow
 from tracelens_mcp.engine.text import NAME_WIDTH, shorten
 from tracelens_mcp.engine.trace.view import View
+
+_WORTH_A_WARNING = 0.02  # of compute-kernel time
+_NAMED = 3
+_MAX_ASSUMPTIONS = 5
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,12 @@ def limit_of(cost: Cost | None, arch: Arch | None) -> Limit | None:
     return Limit(memory_ns, "memory", f"{arch.bandwidth_gb_per_s / 1000:g} TB/s", peak_ns)
 
 
-def coverage_pct(view: View) -> float | None:
+def coverage_pct(view: View, *, generic: bool = True) -> float | None:
+    """The share of compute-kernel time that has a cost; without `generic`, from a model of its own."""
     units = workload_of(view).units
     total = sum(unit.time_ns for unit in units)
-    return 100 * sum(unit.time_ns for unit in units if unit.cost) / total if total else None
+    covered = sum(unit.time_ns for unit in units if unit.cost and (generic or unit.cost.model != "generic"))
+    return 100 * covered / total if total else None
 
 
 def roofline(
@@ -59,11 +68,16 @@ def roofline(
         if not (units := [unit for unit in units if unit.name in names]):
             notices.append(no_match_notice("name", name, (unit.name for unit in everything)))
     flops = [unit.cost.flops * unit.count for unit in units if unit.cost and unit.cost.flops is not None]
+    shown = page.of(units)
+    rows = [roofline_row(view, unit, arch) for unit in shown]
+    notices += _above_roofline_notices(rows) + _unmodelled_notices(units)
     return Roofline(
         arch=arch.name if arch else None,
         coverage_pct=coverage_pct(view),
         total_flops=sum(flops) if flops else None,
-        rows=[roofline_row(view, unit, arch) for unit in page.of(units)],
+        specific_coverage_pct=coverage_pct(view, generic=False),
+        assumptions=_assumptions(shown),
+        rows=rows,
         **page.fields(len(units)),
         scope=view.covered(),
         warnings=[*view.notices, *notices],
@@ -89,6 +103,57 @@ def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
         efficiency_pct=100 * limit.time_ns / call_ns if limit and call_ns else None,
         ceiling=limit.ceiling if limit else None,
         pct_of_peak=100 * limit.peak_time_ns / call_ns if limit and limit.peak_time_ns and call_ns else None,
+        math=cost.math if cost else None,
+        predicted_us=predict(cost, arch) if cost and arch else None,
         model=cost.model if cost else None,
         example_id=example_id(view, int(unit.events[0])),
     )
+
+
+def _assumptions(units: list[Unit]) -> tuple[str, ...]:
+    """Each once, under the longest-running op that makes it."""
+    first: dict[str, str] = {}
+    for unit in units:
+        for assumption in unit.cost.assumptions if unit.cost else ():
+            first.setdefault(assumption, unit.name)
+    return tuple(f"{shorten(name, 40)}: {shorten(text, 200)}" for text, name in first.items())[:_MAX_ASSUMPTIONS]
+
+
+def _listed(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(shorten(name, 50) for name in distinct[:_NAMED]) + (" and others" if distinct[_NAMED:] else "")
+
+
+def _above_roofline_notices(rows: list[RooflineRow]) -> list[Notice]:
+    above = [row.name for row in rows if (row.efficiency_pct or 0) > 100]
+    message = (
+        f"Above 100%: {_listed(above)}. The best kernels pass a measured ceiling by a few percent. Beyond that, the "
+        "data was in cache, the op did less than its shapes suggest (a sliding window, uneven routing, a fast "
+        "algorithm), or `arch` is not this GPU."
+    )
+    return [Notice("above_roofline", message)] if above else []
+
+
+def _unmodelled_notices(units: list[Unit]) -> list[Notice]:
+    total = sum(unit.time_ns for unit in units)
+    by_reason: dict[str, list[Unit]] = {}
+    for unit in units:
+        if unit.cost is None:
+            by_reason.setdefault(_why_unmodelled(unit), []).append(unit)
+    return [
+        Notice("unmodelled", f"{share:.1%} of these rows' time has no cost ({_listed([u.name for u in left])}): {why}")
+        for why, left in by_reason.items()
+        if total and (share := sum(unit.time_ns for unit in left) / total) >= _WORTH_A_WARNING
+    ]
+
+
+def _why_unmodelled(unit: Unit) -> str:
+    if unit.call is None:
+        return "these kernels have no op, so no shapes."
+    if unit.partial:
+        return "the scope cuts these calls, or a nested op has their cost."
+    if "Input Dims" not in unit.call.args:
+        return "shapes were not recorded. With torch.profiler, set record_shapes=True."
+    if depends_on_step(unit.call):
+        return "the steps' annotations lack context lengths. Pass `context_tokens`."
+    return "their recorded arguments do not tell the work. docs/cost-models.md shows how to add a model."

@@ -30,6 +30,10 @@ class RooflineRow(Model):
     """The rate that the efficiency is a share of."""
     pct_of_peak: Percent | None
     """The same against the published peak."""
+    math: str | None = None
+    """The arithmetic ceiling that applies, such as "matrix_bf16"."""
+    predicted_us: Micros | None = None
+    """What one call takes with a good library kernel; for GEMMs, attention and convolutions."""
     model: str | None
     """The cost model; "generic" knows only bytes."""
     example_id: str
@@ -39,6 +43,10 @@ class Roofline(Scoped, Paged[RooflineRow]):
     arch: str | None
     coverage_pct: Percent | None
     """Share of compute-kernel time in scope that has a cost model."""
+    specific_coverage_pct: Percent | None = None
+    """The same without the generic bytes-only model."""
+    assumptions: tuple[str, ...] = ()
+    """What the trace did not say about the rows shown, and what was taken instead."""
     total_flops: int | None
     """Of all calls of all matching rows that have FLOPs."""
     plot_path: str | None = None
