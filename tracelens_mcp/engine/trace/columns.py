@@ -51,7 +51,7 @@ class Table:
         return cls(**joined)
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return dict(vars(self))
 
     def take(self, rows: Ints | Mask) -> Self:
         index = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
@@ -67,7 +67,7 @@ class Table:
         return self.of(**{**self.columns(), **changed})
 
     def __len__(self) -> int:
-        return len(getattr(self, dataclasses.fields(self)[0].name))
+        return len(next(iter(vars(self).values())))
 
     @property
     def nbytes(self) -> int:
