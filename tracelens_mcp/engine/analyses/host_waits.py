@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.tables import Direction, GpuKind, HostKind
@@ -37,9 +37,9 @@ _KIND_BY_NAME = {
 class BlockingCalls(Table):
     """In row order. A call is listed whether or not the GPU had anything left to do."""
 
-    row: Ints = column(np.int64)  # of HostSpans
-    kind: Ints = column(np.int8)  # a WaitKind
-    by_profiler: Mask = column(np.bool_, absent=False)  # torch.profiler's own sync as it stops
+    row: Ints  # of HostSpans
+    kind: Ints  # a WaitKind
+    by_profiler: Mask  # torch.profiler's own sync as it stops
 
 
 @memoised
@@ -68,7 +68,7 @@ def blocking_calls(trace: Trace) -> BlockingCalls:
     kind[(kind == WaitKind.COPY) & np.isin(rows, launch_calls(trace)[on_device])] = NONE
     kind[(kind == NONE) & np.isin(rows, _held_by_copies(trace))] = WaitKind.PAGEABLE_COPY
     rows, kind = rows[kind >= 0], kind[kind >= 0]
-    return BlockingCalls.of(row=rows, kind=kind, by_profiler=_by_profiler(trace, rows, kind))
+    return BlockingCalls(row=rows, kind=kind, by_profiler=_by_profiler(trace, rows, kind))
 
 
 def is_pageable(copy: str) -> bool:
