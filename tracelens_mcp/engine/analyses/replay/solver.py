@@ -1,0 +1,122 @@
+"""The replay.
+
+With each lane's summed gaps and durations taken out, its recurrence is a running maximum. So a stretch of a lane
+whose sources are all known takes two array operations, for every scenario at once.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.replay.graph import Graph
+from tracelens_mcp.engine.analyses.replay.weights import weights_of
+from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
+
+BATCH_CELLS = 2**24  # nodes times scenarios held at once
+NODES_PER_ARRAY_STEP = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    times: Floats
+    """Of each node: an event's end."""
+    spans: Floats
+    """Of each run, from its start to its last event's end."""
+    host_work: Floats
+    """Of each run, between its first and last launch; no more than the measured span unless the host was slowed."""
+
+    @property
+    def totals(self) -> Floats:
+        """A head start that the host had as the scope began is spent once, so it cannot outlast the host's work."""
+        return np.maximum(self.spans, self.host_work)
+
+
+def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Replay]:
+    program, nodes = graph.program, graph.nodes
+    starts, stops = _stretches(graph)
+    source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
+    lane_run = np.zeros(int(nodes.lane[-1]) + 1, np.int64)
+    lane_run[nodes.lane[graph.event_node]] = program.run
+    is_stream = nodes.lane[anchors] >= len(program.run_start)
+    measured_work = _work_by_run(graph, graph.work)
+    hidden_work = np.maximum(measured_work - (program.run_end - program.run_start), 0)
+
+    size = max(BATCH_CELLS // len(nodes), 1)
+    for batch in (scenarios[first : first + size] for first in range(0, len(scenarios), size)):
+        summed, lead = np.empty((2, len(batch), len(nodes)))
+        work = []
+        for row, remedies in enumerate(batch):
+            check_cancelled()
+            weights = weights_of(graph, remedies)
+            step = weights.gap + weights.duration
+            step[anchors] = 0
+            np.cumsum(step, out=summed[row])
+            lead[row] = summed[row][source] + weights.lag + weights.duration - summed[row]
+            lead[row, anchors] = weights.gap[anchors] - summed[row, anchors]
+            work.append(_work_by_run(graph, weights.work))
+        _settle(lead, source, starts, stops)
+        for times, host_work in zip(np.add(lead, summed, out=lead), work, strict=True):
+            ends = program.run_start.astype(np.float64)
+            np.maximum.at(
+                ends, lane_run[nodes.lane[anchors[is_stream]]], np.maximum.reduceat(times, anchors)[is_stream]
+            )
+            limit = measured_work - hidden_work + np.maximum(host_work - measured_work, 0)
+            yield Replay(times, ends - program.run_start, np.minimum(host_work, limit))
+
+
+def _work_by_run(graph: Graph, work: Floats | Ints) -> Floats:
+    """Waits after a run's last launch, and the work before them, delay nothing in it."""
+    points, runs = graph.points, len(graph.program.run_start)
+    launching = np.flatnonzero(points.launch >= 0)
+    last = np.full(runs, NONE)
+    last[points.run[launching]] = launching
+    counted = np.arange(len(points)) <= last[points.run]
+    return np.bincount(points.run, work * counted, minlength=runs).astype(np.float64)
+
+
+def _stretches(graph: Graph) -> tuple[list[int], list[int]]:
+    """Ranges of nodes, each in one lane, in an order that settles every source before it is needed."""
+    nodes, slots = graph.nodes, len(graph.program.view) + 1
+    waiting = np.flatnonzero(nodes.source >= 0)
+    waiting = waiting[nodes.lane[nodes.source[waiting]] >= len(graph.program.run_start)]
+    needs = np.full(slots, NONE)
+    np.maximum.at(needs, nodes.slot[waiting], nodes.slot[nodes.source[waiting]])
+    needed = memoryview(np.maximum.accumulate(needs))
+
+    # In a round, nothing waits for an event of the same round: the host goes first, then the streams in any order.
+    opens, slot = np.zeros(slots, np.int64), 0
+    while (slot := bisect_left(needed, slot, slot + 1)) < slots:
+        opens[slot] = 1
+    round_of_node = np.where(nodes.slot >= 0, np.cumsum(opens)[nodes.slot], NONE)
+    starts = np.flatnonzero(np.diff(round_of_node, prepend=NONE - 1))
+    stops = np.append(starts[1:], len(nodes))
+    order = np.flatnonzero(round_of_node[starts] >= 0)
+    order = order[np.argsort(round_of_node[starts[order]], kind="stable")]
+    return starts[order].tolist(), stops[order].tolist()
+
+
+def _settle(lead: Floats, source: Ints, starts: list[int], stops: list[int]) -> None:
+    """Turn each node's lead over its source into its lead over its lane's summed delays."""
+    if lead.size < NODES_PER_ARRAY_STEP * len(starts):
+        for row in lead:
+            check_cancelled()
+            _settle_one_by_one(row, source, starts, stops)
+        return
+    for start, stop in zip(starts, stops, strict=True):
+        lead[:, start:stop] += lead.take(source[start:stop], axis=1)
+        stretch = lead[:, start - 1 : stop]
+        np.maximum.accumulate(stretch, axis=1, out=stretch)
+
+
+def _settle_one_by_one(row: Floats, source: Ints, starts: list[int], stops: list[int]) -> None:
+    lead, sources = row.data.cast("B").cast("d"), source.data
+    for start, stop in zip(starts, stops, strict=True):
+        best = lead[start - 1]
+        for node in range(start, stop):
+            if (own := lead[node] + lead[sources[node]]) > best:
+                best = own
+            lead[node] = best

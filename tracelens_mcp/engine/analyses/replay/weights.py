@@ -1,0 +1,67 @@
+"""The graph's delays once remedies are applied."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.replay.graph import Graph
+from tracelens_mcp.engine.trace.columns import Floats
+from tracelens_mcp.engine.trace.intervals import Intervals
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """In nanoseconds, for each node unless said otherwise."""
+
+    gap: Floats
+    lag: Floats
+    """Minus infinity where a node has no source."""
+    duration: Floats
+    work: Floats
+    """Host work ahead of each point."""
+
+
+def weights_of(graph: Graph, remedies: Sequence[Remedy]) -> Weights:
+    program, nodes = graph.program, graph.nodes
+    factor = np.ones(len(program.view))
+    for remedy in remedies:
+        factor[remedy.events] *= remedy.factor
+    duration = np.zeros(len(nodes))
+    duration[graph.event_node] = program.view.durations * factor
+
+    gap = nodes.gap.astype(np.float64)
+    # Where events overlap on one stream, the second starts at the same fraction of the first.
+    overlapping = np.flatnonzero(nodes.gap[graph.event_node] < 0)
+    gap[graph.event_node[overlapping]] *= factor[program.previous[overlapping]]
+    removed = graph.event_node[factor == 0]
+    gap[removed] -= np.clip(gap[removed], 0, program.gap)
+
+    work = _host_work(graph, [(each.host, each.host_factor) for each in remedies if each.host])
+    if work is not None:
+        gap[graph.point_node] += work - graph.work
+    work = graph.work.astype(np.float64) if work is None else work
+
+    lag = np.where(nodes.source >= 0, nodes.lag, -np.inf)
+    if dropped := [remedy.dropped_syncs for remedy in remedies if len(remedy.dropped_syncs)]:
+        points = np.isin(graph.points.sync, np.concatenate(dropped))
+        lag[graph.point_node[points]] = -np.inf
+        gap[graph.point_node[points]] = work[points]
+    return Weights(gap, lag, duration, work)
+
+
+def _host_work(graph: Graph, changes: Sequence[tuple[Intervals, float]]) -> Floats | None:
+    if not changes or not len(graph.points):
+        return None
+    whole = Intervals.between(int(graph.since.min()), int(graph.points.time.max()) + 1)
+    changes = [(during & whole, factor) for during, factor in changes]
+    sets = [whole, graph.blocked & whole, *(during for during, _ in changes)]
+    edges = np.unique(np.concatenate([ends for each in sets for ends in (each.start, each.end)]))
+    start, end = edges[:-1], edges[1:]
+    work = (end - start - graph.blocked.overlap(start, end)).astype(np.float64)
+    for during, factor in changes:
+        work[during.overlap(start, end) > 0] *= factor
+    done = np.append(0, np.cumsum(work))
+    between: Floats = np.interp(graph.points.time, edges, done) - np.interp(graph.since, edges, done)
+    return between
