@@ -36,3 +36,5 @@ class Findings(Scoped, Paged[FindingRow]):
     arch: str | None
     top_three_us: Micros | None
     """The predicted total after the top three fixes together."""
+    remarks: list[str]
+    """Facts that bear on the findings and claim no saving."""

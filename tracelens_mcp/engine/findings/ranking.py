@@ -1,0 +1,126 @@
+"""Runs the rules, and puts their findings on one scale."""
+
+import dataclasses
+import importlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, UNSCORED_FLOOR_PCT, Case, Finding, Rule
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.text import duration
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.view import View
+
+BLOCKED_SHARE = 0.1  # with less of a saving left end to end, something else must be fixed first
+TOP_FIXES = 3
+
+
+def _rules() -> Iterator[Rule]:
+    for name in ("job", "serving", "fusion", "compute", "system"):
+        try:
+            package = importlib.import_module(f"tracelens_mcp.engine.findings.{name}")
+        except ModuleNotFoundError:
+            continue
+        yield from getattr(package, "RULES", ())
+
+
+def _predict_totals(view: View, scenarios: Sequence[Sequence[Remedy]]) -> list[float] | None:
+    try:
+        package = importlib.import_module("tracelens_mcp.engine.analyses.replay")
+    except ModuleNotFoundError:
+        return None
+    return package.predict_totals(view, scenarios) if hasattr(package, "predict_totals") else None
+
+
+@dataclass(frozen=True)
+class Ranked:
+    finding: Finding
+    priority: int
+    """Within its tier, from 1."""
+    wall_saving_us: float | None
+    caveat: str | None
+    """The finding's own, and what must be fixed before it."""
+
+    @property
+    def id(self) -> str:
+        return finding_id(self.finding, self.priority)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    case: Case
+    findings: list[Ranked]
+    """By saving, then those without one by time."""
+    top_fixes_total_us: float | None
+    """The total predicted with the first TOP_FIXES scored findings fixed together."""
+
+
+def finding_id(finding: Finding, priority: int) -> str:
+    return f"{finding.tier}-p{priority}"
+
+
+def rank_findings(job: Job, scope: Scope, arch: Arch | None = None) -> Ranking:
+    """Without a rank in the scope, a job's findings cover all ranks and are scored on the median one."""
+    whole_job = scope.rank is None and len(job.parts) > 1
+    view = job.view(dataclasses.replace(scope, rank=job.median_rank) if whole_job else scope)
+    known = _rankings(view)
+    key = (whole_job, arch.model_dump_json() if arch else None)
+    if key not in known:
+        arch, notices = arch_for(view, arch)
+        case = Case(job, view, arch, whole_job)
+        case.notices += notices
+        known[key] = rank(case, _examine(case) if len(view) else [])
+    return known[key]
+
+
+def rank(case: Case, findings: Iterable[Finding]) -> Ranking:
+    """Order findings that claim disjoint time, and replay each one's remedy."""
+    ordered = sorted(findings, key=lambda f: (f.saving is None, -(f.saving.mid_us if f.saving else f.time_us)))
+    scored = [finding for finding in ordered if finding.saving and finding.remedy]
+    remedies = [finding.remedy for finding in scored if finding.remedy]
+    totals = _predict_totals(case.view, [*([each] for each in remedies), remedies[:TOP_FIXES]]) if remedies else None
+    wall = {finding: max(0.0, case.total_us - total) for finding, total in zip(scored, totals or (), strict=False)}
+    in_tier: Counter[str] = Counter()
+    priorities = {}
+    for finding in ordered:
+        in_tier[finding.tier] += 1
+        priorities[finding] = in_tier[finding.tier]
+    ranked = [Ranked(each, priorities[each], wall.get(each), _caveat(each, wall, priorities)) for each in ordered]
+    return Ranking(case, ranked, totals[-1] if totals else None)
+
+
+def worth_reporting(case: Case, finding: Finding) -> bool:
+    if finding.saving:
+        return case.share_pct(finding.saving.mid_us) >= SCORE_FLOOR_PCT
+    return case.share_pct(finding.time_us) >= UNSCORED_FLOOR_PCT
+
+
+def _examine(case: Case) -> Iterator[Finding]:
+    for rule in _rules():
+        for finding in rule(case):
+            if worth_reporting(case, finding):
+                case.unclaimed_ns[finding.events] = 0
+                yield finding
+
+
+def _caveat(finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
+    if finding not in wall or not finding.saving or wall[finding] >= BLOCKED_SHARE * finding.saving.mid_us:
+        return finding.caveat
+    blockers = [other for other in wall if other.tier == "system" and wall[other] > wall[finding]]
+    if blockers:
+        first = max(blockers, key=wall.__getitem__)
+        advice = f"fix {finding_id(first, priorities[first])} ({first.kind.replace('_', ' ')}) first"
+    else:
+        advice = "this work is off the critical path, which what_if shows"
+    blocked = f"Alone, this saves {duration(wall[finding])} end to end: {advice}."
+    return f"{blocked} {finding.caveat}" if finding.caveat else blocked
+
+
+@memoised
+def _rankings(view: View) -> dict[tuple[bool, str | None], Ranking]:
+    return {}

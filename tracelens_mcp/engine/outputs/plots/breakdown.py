@@ -1,0 +1,42 @@
+"""Where the time went, as bars that add up to the total."""
+
+from typing import TYPE_CHECKING
+
+from tracelens_mcp.engine.analyses.category_times import compute_categories
+from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.outputs.plots import canvas
+from tracelens_mcp.engine.text import duration, percent
+from tracelens_mcp.engine.trace.view import View
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def category_colours(view: View) -> dict[str, str]:
+    """The longest categories, each with the colour that it has in every picture."""
+    return dict(zip((each.category for each in compute_categories(view)), canvas.PALETTE, strict=False))
+
+
+def breakdown_png(view: View) -> bytes:
+    whole, colours, categories = breakdown_of(view), category_colours(view), compute_categories(view)
+    parts = [(display_name(each.category), each.time_us, colours[each.category]) for each in categories[: len(colours)]]
+    parts += [
+        ("remaining kernels", sum(each.time_us for each in categories[len(colours) :]), canvas.OTHER),
+        ("exposed communication", whole.exposed_comm_us, canvas.COMMUNICATION),
+        ("exposed copies", whole.exposed_memcpy_us, canvas.COPIES),
+        ("idle", whole.idle_us, canvas.IDLE),
+    ]
+    parts = sorted((part for part in parts if part[1] > 0), key=lambda part: part[1])
+    unit, scale = canvas.time_unit(whole.total_us)
+
+    def draw(axes: "Axes") -> None:
+        times = [time for _, time, _ in parts]
+        bars = axes.barh(range(len(parts)), [time / scale for time in times], color=[colour for *_, colour in parts])
+        axes.set_yticks(range(len(parts)), [canvas.label(name) for name, *_ in parts])
+        axes.bar_label(bars, [f"{duration(time)} ({percent(whole.share_pct(time))})" for time in times], padding=4)
+        axes.set_xlim(0, 1.25 * max(times, default=scale) / scale)
+        axes.set_xlabel(unit)
+        axes.set_title(f"Where the GPU's {duration(whole.total_us)} went" if parts else "No GPU time was recorded")
+
+    return canvas.png(draw, 1.1 + 0.3 * max(len(parts), 1), left=0.2)

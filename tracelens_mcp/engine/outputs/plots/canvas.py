@@ -1,0 +1,57 @@
+"""What all pictures share. The same data gives the same bytes, whatever the user's matplotlib settings."""
+
+import io
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tracelens_mcp.engine.text import printable, shorten
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+WIDTH_INCHES = 9
+DPI = 100
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+PALETTE = ("#0072B2", "#009E73", "#56B4E9", "#CC79A7", "#F0E442", "#332288")
+OTHER, COMMUNICATION, COPIES, IDLE = "#8C8C8C", "#D55E00", "#E69F00", "#DDDDDD"
+
+_drawing = threading.Lock()  # matplotlib's settings and font cache are global
+
+
+def import_matplotlib() -> None:
+    """Takes about half a second, so it is worth doing while a parser process works."""
+    import matplotlib.backends.backend_agg
+    import matplotlib.figure  # noqa: F401
+
+
+def png(draw: Callable[["Axes"], None], height_inches: float, left: float = 0.09, right: float = 0.97) -> bytes:
+    """Margins are fixed because matplotlib's automatic layout draws everything twice."""
+    with _drawing, warnings.catch_warnings():
+        import matplotlib as mpl
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        with mpl.rc_context():
+            mpl.rcdefaults()
+            mpl.rcParams.update({"font.size": 9, "text.parse_math": False, "axes.titlelocation": "left"})
+            figure = Figure(figsize=(WIDTH_INCHES, height_inches), dpi=DPI)
+            bottom, top = 0.5 / height_inches, 1 - 0.38 / height_inches
+            axes = figure.add_axes((left, bottom, right - left, top - bottom))
+            axes.spines[["top", "right"]].set_visible(False)
+            draw(axes)
+            content = io.BytesIO()
+            FigureCanvasAgg(figure)
+            figure.savefig(content, format="png", metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+            return content.getvalue()
+
+
+def label(name: str, width: int = 28) -> str:
+    return shorten(printable(name), width)
+
+
+def time_unit(span_us: float) -> tuple[str, float]:
+    """A unit for an axis this long, and how many microseconds it has."""
+    return ("µs", 1.0) if span_us < 2_000 else ("ms", 1e3) if span_us < 5e6 else ("s", 1e6)

@@ -1,0 +1,1 @@
+"""analysis.md, in the format that TraceLens's consumers parse: see docs/report.md."""

@@ -1,0 +1,82 @@
+"""The model, the hardware, and what the trace could not show."""
+
+from tracelens_mcp.engine.analyses.character import Character
+from tracelens_mcp.engine.analyses.roofline import coverage_pct
+from tracelens_mcp.engine.findings.finding import Case
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.text import percent, shorten
+
+UNKNOWN = "Not shown by this trace"
+_FULL_COVERAGE_PCT = 99
+
+
+def platform_name(case: Case) -> str:
+    device = case.view.device
+    return case.arch.name if case.arch else shorten(device.name, 60) if device and device.name else "Unknown GPU"
+
+
+def model_facts(character: Character) -> dict[str, str]:
+    facts = {
+        "Model": character.model,
+        "Architecture": ", ".join(filter(None, (character.family, character.mode))),
+        "Scale": character.scale,
+        "Precision": character.precision,
+    }
+    return {key: shorten(value) if value else UNKNOWN for key, value in facts.items()}
+
+
+def hardware_facts(case: Case) -> dict[str, str]:
+    arch = case.arch
+    return {
+        "Platform": platform_name(case),
+        "Peak HBM BW": f"{arch.bandwidth_gb_per_s / 1000:g} TB/s" if arch else "Unknown",
+        "Peak MAF (BF16)": _ceiling(arch, "matrix_bf16"),
+        "Peak MAF (FP8)": _ceiling(arch, "matrix_fp8"),
+    }
+
+
+def _ceiling(arch: Arch | None, math: str) -> str:
+    if not arch or not (ceiling := arch.ceiling(math)):
+        return "None listed for this GPU" if arch else "Unknown"
+    if ceiling.basis == "peak":
+        return f"{ceiling.tflops:g} TFLOPS (the published dense peak; no measured figure is known)"
+    published = f"; the published dense peak is {ceiling.peak_tflops:g}" if ceiling.peak_tflops else ""
+    return f"{ceiling.tflops:g} TFLOPS (max-achievable{published})"
+
+
+def blind_spots(case: Case) -> list[str]:
+    job, view = case.job, case.view
+    recorded = job.part(view.trace.metadata.rank).summary
+    spots = _missing_options(case) if recorded.metadata.format == "pytorch" else []
+    if not recorded.has_ops and recorded.metadata.format != "pytorch":
+        spots.append("Ops and shapes, and so FLOPs and rooflines. torch.profiler and JAX's profiler record them.")
+    if (coverage := coverage_pct(view)) and coverage < _FULL_COVERAGE_PCT:
+        spots.append(f"The efficiency of {percent(100 - coverage)} of compute-kernel time, which has no cost model.")
+    if len(view) and case.arch is None:
+        spots.append("Efficiencies, since the GPU model is unknown. Pass arch.")
+    if len(job.parts) == 1 and view.gpu.communication.any():
+        spots.append("Whether collectives wait for a slower rank. Record every rank, and pass their folder.")
+    if recorded.has_stacks and recorded.metadata.format == "pytorch":
+        spots.append(
+            "The host's speed without the profiler, which Python frames slow. Record again without with_stack."
+        )
+    if len(view):
+        spots.append("Why a kernel stalls inside. That takes hardware counters from rocprofv3 or Nsight Compute.")
+    return spots or ["Anything about a GPU. Record with GPU activity on."]
+
+
+def _missing_options(case: Case) -> list[str]:
+    view = case.view
+    recorded = case.job.part(view.trace.metadata.rank).summary
+    wanted = (
+        (recorded.has_ops, "Which op launched each kernel. Add ProfilerActivity.CPU to the profiler's activities."),
+        (recorded.has_shapes, "Shapes, and so FLOPs and rooflines. Record with record_shapes=True."),
+        (recorded.has_stacks, "Modules and source lines. Record with with_stack=True."),
+        (recorded.has_memory, "Memory use and its peak. Record with profile_memory=True."),
+        (recorded.step_count > 1, "How steps vary. Record several, with a profiler schedule and prof.step()."),
+        (
+            not view.gpu.in_graph.any() or view.trace.joined_to_capture().any(),
+            "Ops and shapes inside CUDA or HIP graphs. Profile the graph's capture too, and pass it as capture.",
+        ),
+    )
+    return [advice for present, advice in wanted if not present]

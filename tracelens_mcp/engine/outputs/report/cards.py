@@ -1,0 +1,105 @@
+"""A finding as a card and as a detail section."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracelens_mcp.engine.findings.finding import DataTable, Evidence
+from tracelens_mcp.engine.findings.ranking import Ranked, Ranking
+from tracelens_mcp.engine.text import Markup, cell, duration, escape, printable, table
+
+UNSCORED = "Not quantifiable from trace data"
+
+_ICONS = ("🔴", "🟡", "🟢")
+_CONFIDENCE = ("high", "medium", "low")
+
+
+@dataclass(frozen=True)
+class Card:
+    """Scores are text as the markers hold it: a number, or null."""
+
+    ranked: Ranked
+    low: str
+    mid: str
+    high: str
+    notes: Sequence[str]
+
+    @classmethod
+    def of(cls, ranked: Ranked, ranking: Ranking, notes: Sequence[str] = ()) -> "Card":
+        saving = ranked.finding.saving
+        savings = (saving.low_us, saving.mid_us, saving.high_us) if saving else (None, None, None)
+        low, mid, high = (score(None if time is None else ranking.case.share_pct(time)) for time in savings)
+        return cls(ranked, low, mid, high, notes)
+
+    @property
+    def anchor(self) -> str:
+        tier = self.ranked.finding.tier
+        return f"detailed-analysis-{tier}-{'P' if tier == 'fusion' else 'p'}{self.ranked.priority}"
+
+    @property
+    def heading(self) -> Markup:
+        """Consumers take a closing parenthesis as the library, so a title ends in none of its own."""
+        finding, priority = self.ranked.finding, self.ranked.priority
+        level = _CONFIDENCE.index(finding.confidence) if finding.confidence else min(priority, len(_ICONS)) - 1
+        title = escape(finding.title)
+        if title.endswith(")"):
+            title = Markup(title.replace("(", "[").replace(")", "]"))
+        library = f" ({escape(finding.library)})" if finding.library and finding.tier == "compute" else ""
+        return Markup(f"{_ICONS[level]} P{priority}: {title}{library}")
+
+    @property
+    def marker(self) -> Markup:
+        finding = self.ranked.finding
+        category = re.sub(r"[^a-z0-9_]", "_", (finding.category or "other").lower())
+        named = f" category={category}" if finding.tier == "compute" else ""
+        return Markup(f"<!-- impact-begin kind=p_item{named} low={self.low} mid={self.mid} high={self.high} -->")
+
+    @property
+    def impact(self) -> str:
+        finding = self.ranked.finding
+        if not finding.saving:
+            return UNSCORED
+        coverage = finding.modelled_kernels
+        suffix = f" (perf-model coverage {coverage[0]}/{coverage[1]} kernels)" if coverage else ""
+        return f"impact_score: {self.mid}{suffix}"
+
+    @property
+    def saving(self) -> str | None:
+        finding, wall_us = self.ranked.finding, self.ranked.wall_saving_us
+        if not finding.saving:
+            return None
+        wall = "" if wall_us is None else f"; {duration(wall_us)} end to end"
+        return f"{duration(finding.saving.mid_us)} of the {duration(finding.time_us)} that this takes{wall}."
+
+    @property
+    def data(self) -> Markup:
+        return data_table(self.ranked.finding.data)
+
+    @property
+    def evidence(self) -> Markup:
+        return Markup("; ".join(map(_call, self.ranked.finding.evidence)))
+
+    @property
+    def command(self) -> Markup | None:
+        """Inside a code block nothing is escaped, so a command that could pass for a marker is left out."""
+        command = self.ranked.finding.command
+        return Markup(printable(command)) if command and "<!--" not in command and "```" not in command else None
+
+
+def score(value: float | None) -> str:
+    return "null" if value is None else f"{round(value, 2):g}"
+
+
+def data_table(data: DataTable) -> Markup:
+    def lines(value: object) -> object:
+        return Markup("<br>".join(map(cell, value))) if isinstance(value, tuple) else value
+
+    return table(data.headings, ([lines(value) for value in row] for row in data.rows))
+
+
+def _call(evidence: Evidence) -> str:
+    words = [
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in evidence.arguments.items()
+    ]
+    return f"`{evidence.tool}`" + (f" with {escape(', '.join(words))}" if words else "")

@@ -1,0 +1,107 @@
+"""Fills the template and writes the report with its pictures."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.findings.ranking import Ranking
+from tracelens_mcp.engine.outputs.report.cards import Card
+from tracelens_mcp.engine.text import Markup, duration, escape, shorten, table
+
+REPORT_NAME = "analysis.md"
+RANKED_IN_SUMMARY = 10
+
+
+@dataclass(frozen=True)
+class Picture:
+    file: str
+    caption: str
+    png: bytes
+
+
+@dataclass(frozen=True)
+class Report:
+    """What differs between a standalone and a comparative report. Text that is not Markup is escaped."""
+
+    ranking: Ranking
+    title: str
+    summary: str
+    metrics: Markup
+    top_operations: Markup
+    warnings: Sequence[Notice]
+    pictures: Sequence[Picture]
+    """The first goes in the summary, the others in the appendix."""
+    model: Mapping[str, str]
+    hardware: Mapping[str, str]
+    blind_spots: Sequence[str]
+    nothing_found: Mapping[str, str]
+    """By tier: the sentence that stands where it has no finding."""
+
+
+def write_report(report: Report, folder: Path, destination: Destination, notes: Sequence[tuple[str, str]] = ()) -> Path:
+    """`notes` are the agent's own words, each with the id of its finding."""
+    content = markdown(report, notes).encode("utf-8", "replace")
+    for name in (REPORT_NAME, *(picture.file for picture in report.pictures)):
+        destination.check(folder / name)
+    for picture in report.pictures:
+        destination.write(folder / picture.file, picture.png)
+    return destination.write(folder / REPORT_NAME, content)
+
+
+def markdown(report: Report, notes: Sequence[tuple[str, str]] = ()) -> str:
+    ranking = report.ranking
+    ids = [ranked.id for ranked in ranking.findings]
+    for finding, _ in notes:
+        if finding.lower() not in (*ids, "summary"):
+            raise TraceLensError(
+                "bad_argument",
+                f"A note is for {shorten(finding, 40)!r}, which is not a finding. Use {', '.join([*ids, 'summary'])}.",
+            )
+
+    def notes_on(target: str) -> list[str]:
+        return [text for finding, text in notes if finding.lower() == target]
+
+    cards = [Card.of(ranked, ranking, notes_on(ranked.id)) for ranked in ranking.findings]
+    return _template().render(
+        report=report,
+        remarks=ranking.case.remarks,
+        summary_notes=notes_on("summary"),
+        priorities=_priorities(cards),
+        warnings=list(dict.fromkeys(report.warnings)),
+        cards={tier: [card for card in cards if card.ranked.finding.tier == tier] for tier in report.nothing_found},
+    )
+
+
+def _priorities(cards: Sequence[Card]) -> Markup | None:
+    """The one ranking across tiers."""
+    rows = [
+        (
+            position,
+            Markup(f"[{card.ranked.id}](#{card.anchor})"),
+            finding.title,
+            duration(finding.time_us),
+            duration(finding.saving.mid_us if finding.saving else None),
+            duration(card.ranked.wall_saving_us),
+            card.mid if finding.saving else None,
+        )
+        for position, card in enumerate(cards[:RANKED_IN_SUMMARY], 1)
+        if (finding := card.ranked.finding)
+    ]
+    return table(["#", "Finding", "What", "Takes", "Saving", "End to end", "Score"], rows) if rows else None
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        finalize=lambda value: escape(value) if isinstance(value, str) else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.from_string(Path(__file__).with_name("analysis.md.jinja").read_text(encoding="utf-8"))

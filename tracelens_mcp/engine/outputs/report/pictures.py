@@ -1,0 +1,21 @@
+"""The pictures of a standalone report."""
+
+from tracelens_mcp.engine.analyses.roofline import roofline
+from tracelens_mcp.engine.findings.finding import Case
+from tracelens_mcp.engine.outputs.plots.breakdown import breakdown_png, category_colours
+from tracelens_mcp.engine.outputs.plots.roofline import MAX_POINTS, roofline_png
+from tracelens_mcp.engine.outputs.plots.timeline import timeline_png
+from tracelens_mcp.engine.outputs.report.document import Picture
+from tracelens_mcp.engine.results.base import Page
+
+
+def pictures_of(case: Case) -> list[Picture]:
+    """Those that the trace has the data for."""
+    view = case.view
+    rows = roofline(view, case.arch, Page(MAX_POINTS)).rows
+    drawn = (
+        ("breakdown.png", "Where the GPU time went", breakdown_png(view)),
+        ("timeline.png", "GPU activity over time", timeline_png(view) if len(view) else None),
+        ("roofline.png", "Ops under the roofline", roofline_png(rows, case.arch, category_colours(view))),
+    )
+    return [Picture(file, caption, png) for file, caption, png in drawn if png]

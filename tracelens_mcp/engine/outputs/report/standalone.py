@@ -1,0 +1,188 @@
+"""The report on one run."""
+
+from collections import defaultdict
+
+from tracelens_mcp.engine.analyses.category_times import CategoryTime, compute_categories
+from tracelens_mcp.engine.analyses.character import Character, character_of
+from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.analyses.top_ops import top_ops
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, Saving
+from tracelens_mcp.engine.findings.ranking import TOP_FIXES, Ranking
+from tracelens_mcp.engine.outputs.report import appendix
+from tracelens_mcp.engine.outputs.report.cards import score
+from tracelens_mcp.engine.outputs.report.document import Report
+from tracelens_mcp.engine.outputs.report.pictures import pictures_of
+from tracelens_mcp.engine.results.base import Page
+from tracelens_mcp.engine.text import EMPTY_CELL, Markup, duration, percent, plural, shorten, table
+from tracelens_mcp.engine.trace.view import View
+
+LISTED_CATEGORY_PCT = 1.0
+HOST_OPS_NAMED = 5
+
+
+def standalone_report(ranking: Ranking) -> Report:
+    case, character = ranking.case, character_of(ranking.case.view)
+    small = f"would save {SCORE_FLOOR_PCT:g}% of the time or more"
+    return Report(
+        ranking=ranking,
+        title=f"{shorten(character.model or 'Workload', 60)} - {appendix.platform_name(case)} Standalone Analysis",
+        summary=_summary(ranking, character),
+        metrics=table(["Metric", "Value"], metrics(case.view).items()),
+        top_operations=_top_operations(ranking),
+        warnings=[*case.view.notices, *case.notices],
+        pictures=pictures_of(case),
+        model=appendix.model_facts(character),
+        hardware=appendix.hardware_facts(case),
+        blind_spots=appendix.blind_spots(case),
+        nothing_found={
+            "compute": f"No kernel was found whose tuning {small}.",
+            "fusion": f"No fusion was found that {small}.",
+            "system": f"No change to the host, copies or communication was found that {small}.",
+        },
+    )
+
+
+def metrics(view: View) -> dict[str, str]:
+    whole, categories = breakdown_of(view), compute_categories(view)
+
+    def share(time_us: float) -> str:
+        return EMPTY_CELL if (pct := whole.share_pct(time_us)) is None else f"{pct:.2f}%"
+
+    top = categories[0] if whole.computation_us else None
+    return {
+        "Total Time": f"{milliseconds(whole.total_us)} ms",
+        "Compute %": share(whole.computation_us),
+        "Idle %": share(whole.idle_us),
+        "Exposed Communication %": share(whole.exposed_comm_us),
+        "Exposed Copies %": share(whole.exposed_memcpy_us),
+        "Top Bottleneck Category": f"{display_name(top.category)} ({compute_share(view, top)})" if top else EMPTY_CELL,
+    }
+
+
+def milliseconds(time_us: float) -> str:
+    """Without separators, for the consumers; to the microsecond under 1 ms."""
+    return f"{time_us / 1000:.{2 if abs(time_us) >= 1000 else 3}f}"
+
+
+def compute_share(view: View, category: CategoryTime) -> str:
+    computation_us = breakdown_of(view).computation_us
+    return percent(100 * category.time_us / computation_us if computation_us else None)
+
+
+def category_savings(ranking: Ranking) -> dict[str, list[Saving]]:
+    savings = defaultdict(list)
+    for ranked in ranking.findings:
+        if (finding := ranked.finding).tier == "compute" and finding.saving and finding.category:
+            savings[finding.category].append(finding.saving)
+    return dict(savings)
+
+
+def with_row_markers(rows: Markup, savings: list[list[Saving]], case: Case) -> Markup:
+    """A Top Operations table with each row's scores after it."""
+    heading, rule, *lines = rows.split("\n")
+    for index, own in enumerate(savings):
+        low = score(case.share_pct(sum(saving.low_us for saving in own)) if own else None)
+        high = score(case.share_pct(sum(saving.high_us for saving in own)) if own else None)
+        lines[index] += f" <!-- top-ops-row low={low} high={high} -->"
+    return Markup("\n".join([heading, rule, *lines]))
+
+
+def _top_operations(ranking: Ranking) -> Markup:
+    """Categories with a compute finding by their saving, then the other large ones by time."""
+    view, savings = ranking.case.view, category_savings(ranking)
+    floor_us = LISTED_CATEGORY_PCT / 100 * breakdown_of(view).computation_us
+    listed = [each for each in compute_categories(view) if each.category in savings or each.time_us >= floor_us]
+    listed.sort(key=lambda each: -sum(saving.mid_us for saving in savings.get(each.category, ())))
+    rows = table(
+        ["Rank", "Category", "Time (ms)", "% of Compute Time", "Ops"],
+        (
+            (
+                rank,
+                display_name(each.category),
+                milliseconds(each.time_us),
+                compute_share(view, each),
+                str(each.signatures),
+            )
+            for rank, each in enumerate(listed, 1)
+        ),
+    )
+    return with_row_markers(rows, [savings.get(each.category, []) for each in listed], ranking.case)
+
+
+def _summary(ranking: Ranking, character: Character) -> str:
+    case = ranking.case
+    whole = breakdown_of(case.view)
+    if not len(case.view):
+        return _without_gpu_work(case)
+    shares = [
+        f"{percent(whole.share_pct(time_us))} {what}"
+        for what, time_us in (
+            ("computation", whole.computation_us),
+            ("exposed communication", whole.exposed_comm_us),
+            ("exposed copies", whole.exposed_memcpy_us),
+            ("idle", whole.idle_us),
+        )
+        if case.share_pct(time_us) >= 0.05
+    ]
+    timeline = f"Its GPU timeline is {duration(whole.total_us)}{_coverage(case)}" + (
+        f": {', '.join(shares)}." if shares else "."
+    )
+    return f"{describe_run(case, character)} {timeline} {verdict(ranking)}"
+
+
+def describe_run(case: Case, character: Character) -> str:
+    subject = character.model or "a model"
+    if character.family:
+        subject = f"{character.model}, a {character.family}," if character.model else f"a {character.family}"
+    known = character.model or character.family
+    what = f"{character.mode or 'a run'} of {subject}" if known else f"{character.mode or 'GPU'} work"
+    precision = f" in {character.precision}" if character.precision else ""
+    return f"{shorten(case.job.path.name, 80)} shows {what}{precision} on {appendix.platform_name(case)}."
+
+
+def verdict(ranking: Ranking) -> str:
+    case = ranking.case
+    scored = [ranked for ranked in ranking.findings if ranked.finding.saving]
+    if not scored:
+        if ranking.findings:
+            return "The trace does not hold enough to put a figure on any fix; the findings say what takes the time."
+        return f"No change was found that would save {SCORE_FLOOR_PCT:g}% of the time or more: the run looks healthy."
+    first = max(scored, key=lambda ranked: ranked.wall_saving_us or 0)
+    worth_us = first.wall_saving_us or (first.finding.saving.mid_us if first.finding.saving else 0)
+    where = "end to end" if first.wall_saving_us else "of GPU time"
+    sentence = (
+        f"Start with {first.id} ({first.finding.title}), worth about {duration(worth_us)} {where} "
+        f"({percent(case.share_pct(worth_us))})."
+    )
+    if len(scored) > 1 and (after_us := ranking.top_fixes_total_us) is not None:
+        fixes = "three" if len(scored) >= TOP_FIXES else "two"
+        sentence += f" With the top {fixes} fixes together, a replay of the run predicts {duration(after_us)}."
+    return sentence
+
+
+def _coverage(case: Case) -> str:
+    view, covered = case.view, case.view.covered()
+    parts = []
+    if case.whole_job:
+        parts.append(f"rank {covered.rank}, the median of {len(case.job.parts)} ranks")
+    elif covered.rank is not None:
+        parts.append(f"rank {covered.rank}")
+    if len(view.trace.busy_by_device()) > 1:
+        parts.append(f"device {covered.device}")
+    if covered.steps:
+        parts.append(f"step {covered.steps}")
+    elif steps := len(set(view.gpu.step.tolist()) - {-1}):
+        parts.append(plural(steps, "step"))
+    if view.scope.start_us is not None or view.scope.end_us is not None:
+        parts.append(f"from {covered.start_us:,.1f} to {covered.end_us:,.1f} µs")
+    return f" ({'; '.join(parts)})" if parts else ""
+
+
+def _without_gpu_work(case: Case) -> str:
+    if case.view.trace.busy_by_device():
+        return "No GPU work lies in the chosen scope, so there is nothing to rank."
+    rows = top_ops(case.view, "op", Page(HOST_OPS_NAMED)).rows
+    named = ", ".join(f"{shorten(row.name, 60)} ({duration(row.host_us)})" for row in rows)
+    host = f" The host spent most of its own time in {named}." if rows else ""
+    return f"{shorten(case.job.path.name, 80)} holds no GPU work, so there is nothing on a GPU to rank.{host}"

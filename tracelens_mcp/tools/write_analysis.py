@@ -1,0 +1,143 @@
+"""The `write_analysis` tool."""
+
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.write_analysis import Headline, WrittenAnalysis
+from tracelens_mcp.engine.text import duration, escape, table
+from tracelens_mcp.tools.framework.arguments import Arguments
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.scoping import CostedArguments
+
+if TYPE_CHECKING:
+    from tracelens_mcp.engine.findings.ranking import Ranked, Ranking
+
+HEADLINES = 5
+
+
+class Note(Arguments):
+    finding: str
+    """A finding's id, or summary."""
+    text: str = Field(max_length=4000)
+    """Your words."""
+
+
+class WriteAnalysisArguments(CostedArguments):
+    output_dir: str
+    """Folder for analysis.md and its pictures."""
+    reference: str | None = None
+    """A second run to compare against."""
+    notes: list[Note] = Field(default_factory=list, max_length=100)
+    """Your own remarks, shown in the report as yours."""
+    overwrite: bool = False
+    """Replace files that this server did not write."""
+    tag: str | None = None
+    """Kernel captures: flyprof tag."""
+    kernel: str | None = None
+    """Kernel captures: part of its name."""
+    dispatch: int | None = None
+    """Kernel captures: dispatch id."""
+
+
+def run(arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
+    from tracelens_mcp.engine.kernel.bundle import is_bundle
+    from tracelens_mcp.engine.loading.ids import is_id
+
+    folder = workspace.access.writable(arguments.output_dir)
+    if folder.is_file():
+        raise TraceLensError("bad_argument", f"{folder} is a file. output_dir is the folder to put analysis.md in.")
+    if not is_id(arguments.trace) and is_bundle(path := workspace.access.readable(arguments.trace), workspace.access):
+        return _on_kernel(path, folder, arguments, workspace)
+    return _on_trace(folder, arguments, workspace)
+
+
+def _on_trace(folder: Path, arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
+    from tracelens_mcp.engine.outputs.plots.canvas import import_matplotlib
+
+    arch = arguments.given_arch(workspace)
+    importing = threading.Thread(target=import_matplotlib)
+    importing.start()
+    job = arguments.job(workspace)
+    importing.join()
+
+    from tracelens_mcp.engine.findings.ranking import rank_findings
+    from tracelens_mcp.engine.outputs.report.document import write_report
+    from tracelens_mcp.engine.outputs.report.standalone import standalone_report
+
+    report = standalone_report(rank_findings(job, arguments.scope, arch))
+    destination = Destination(workspace.access, arguments.overwrite, job.files)
+    path = write_report(report, folder, destination, [(note.finding, note.text) for note in arguments.notes])
+    return WrittenAnalysis(
+        path=str(path),
+        summary=report.summary,
+        findings=[_headline(ranked, report.ranking) for ranked in report.ranking.findings[:HEADLINES]],
+        warnings=list(report.warnings),
+        next="Read analysis.md. To add what you learn from the source, call again with notes.",
+    )
+
+
+def _headline(ranked: "Ranked", ranking: "Ranking") -> Headline:
+    finding = ranked.finding
+    return Headline(
+        id=ranked.id,
+        tier=finding.tier,
+        kind=finding.kind,
+        title=finding.title,
+        action=finding.action,
+        saving_us=finding.saving.mid_us if finding.saving else None,
+        impact_score=ranking.case.share_pct(finding.saving.mid_us) if finding.saving else None,
+        wall_saving_us=ranked.wall_saving_us,
+    )
+
+
+def _on_kernel(bundle: Path, folder: Path, arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
+    from tracelens_mcp.engine.outputs.kernel_report import write_kernel_report
+
+    if arguments.notes:
+        raise TraceLensError("bad_argument", "A kernel report has no finding ids to attach notes to. Leave notes out.")
+    report = write_kernel_report(
+        bundle,
+        folder,
+        Destination(workspace.access, arguments.overwrite),
+        reference=workspace.access.readable(arguments.reference) if arguments.reference else None,
+        arch=arguments.arch,
+        tag=arguments.tag,
+        kernel=arguments.kernel,
+        dispatch=arguments.dispatch,
+    )
+    return WrittenAnalysis(
+        path=str(report.path),
+        summary=report.headline,
+        findings=[Headline(title=each.title, action=each.action) for each in report.recommendations],
+        warnings=report.warnings,
+        next="Read analysis.md; bubbles, map and counters give the detail behind it.",
+    )
+
+
+def render(result: WrittenAnalysis) -> str:
+    rows = (
+        (each.id, each.title, duration(each.saving_us), duration(each.wall_saving_us), each.action)
+        for each in result.findings
+    )
+    findings = table(["id", "finding", "saving", "end to end", "action"], rows) if result.findings else ""
+    return f"Wrote {escape(result.path)}\n\n{escape(result.summary)}\n\n{findings}"
+
+
+TOOL = Tool(
+    name="write_analysis",
+    title="Write analysis.md",
+    description="Write the ranked report, analysis.md with its pictures, for a trace, a job or a kernel capture; "
+    "with `reference`, a comparative one. Use it when the user wants a document to keep or forward.",
+    toolset="core",
+    arguments=WriteAnalysisArguments,
+    result=WrittenAnalysis,
+    run=run,
+    render=render,
+    writes_files=True,
+)
