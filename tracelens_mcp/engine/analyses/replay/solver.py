@@ -85,7 +85,7 @@ def _stretches(graph: Graph) -> tuple[list[int], list[int]]:
     waiting = waiting[nodes.lane[nodes.source[waiting]] >= len(graph.program.run_start)]
     needs = np.full(slots, NONE)
     np.maximum.at(needs, nodes.slot[waiting], nodes.slot[nodes.source[waiting]])
-    needed = memoryview(np.maximum.accumulate(needs))
+    needed = np.maximum.accumulate(needs).data
 
     # In a round, nothing waits for an event of the same round: the host goes first, then the streams in any order.
     opens, slot = np.zeros(slots, np.int64), 0
