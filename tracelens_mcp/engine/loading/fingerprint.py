@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.unchanged import while_unchanged
 
 SAMPLE_BYTES = 2**20
 _ENGINE = Path(__file__).resolve().parent.parent
@@ -14,18 +15,21 @@ _ENGINE = Path(__file__).resolve().parent.parent
 
 def fingerprint(files: Iterable[Path]) -> str:
     """From each file's path, size and times, and its first and last MiB."""
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                digest.update(ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-                digest.update(file.read(SAMPLE_BYTES))
-                file.seek(max(SAMPLE_BYTES, status.st_size - SAMPLE_BYTES))
-                digest.update(file.read(SAMPLE_BYTES))
-        except OSError as error:
-            raise TraceLensError("not_found", f"Cannot read {path}: {error.strerror}. Check the file.") from None
-    return digest.hexdigest()[:32]
+    return hashlib.sha256(b"".join(map(_file_digest, files))).hexdigest()[:32]
+
+
+@while_unchanged
+def _file_digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            digest = hashlib.sha256(ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+            digest.update(file.read(SAMPLE_BYTES))
+            file.seek(max(SAMPLE_BYTES, status.st_size - SAMPLE_BYTES))
+            digest.update(file.read(SAMPLE_BYTES))
+    except OSError as error:
+        raise TraceLensError("not_found", f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    return digest.digest()
 
 
 @functools.cache

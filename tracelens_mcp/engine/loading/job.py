@@ -3,21 +3,26 @@
 import dataclasses
 import statistics
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.captures import Capture, with_capture
 from tracelens_mcp.engine.loading.ranks import Part, missing_rank_notices
 from tracelens_mcp.engine.loading.store import Store
+from tracelens_mcp.engine.progress import report_progress
 from tracelens_mcp.engine.scope import Scope
-from tracelens_mcp.engine.text import duration, runs, shorten
+from tracelens_mcp.engine.text import duration, plural, runs, shorten
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
+T = TypeVar("T")
+
 ATYPICAL_SHARE = 0.15  # a rank whose span or busy time is this far from the median does not stand for the job
 VIEWS_KEPT = 4
+EVENTS_MAPPED_HERE = 1_000_000  # below this, starting processes takes longer than the work
 
 
 class Job:
@@ -33,6 +38,7 @@ class Job:
         self.id = trace_id
         self.path = path
         self.parts = list(parts)
+        self._by_rank = {part.rank: part for part in parts}
         self.capture = capture
         self.store = store
         self.notices = [*notices, *missing_rank_notices(parts, self.world_size)]
@@ -60,14 +66,15 @@ class Job:
     def part(self, rank: int | None = None) -> Part:
         if rank is None or (rank == 0 and not self.ranks):
             return self.parts[0]
-        for part in self.parts:
-            if part.rank == rank:
-                return part
+        if rank in self._by_rank:
+            return self._by_rank[rank]
         raise TraceLensError("bad_argument", f"This trace has no rank {rank}. Its ranks: {shorten(runs(self.ranks))}.")
 
     def trace(self, rank: int | None = None) -> Trace:
         part = self.part(rank)
-        return self.store.resident((self.id, part.rank), lambda: self._load(part))
+        return self.store.resident(
+            (self.id, part.rank), lambda: _load(part, self.capture, self.store, len(self.parts) > 1)
+        )
 
     def view(self, scope: Scope | None = None) -> View:
         scope = scope or Scope()
@@ -79,12 +86,30 @@ class Job:
             recent.popitem(last=False)
         return view
 
-    def _load(self, part: Part) -> Trace:
-        recording = self.store.recording(part.source, part.position)
-        recording = dataclasses.replace(recording, metadata=dataclasses.replace(recording.metadata, rank=part.rank))
-        if self.capture:
-            recording = with_capture(recording, self.capture, self.store)
-        return Trace(recording, f"r{part.rank}" if len(self.parts) > 1 else "")
+    def map_ranks(self, function: Callable[..., T], *arguments: Hashable) -> list[T | TraceLensError]:
+        """`function(trace, *arguments)` for each of `parts`; a failure is returned in its place.
+
+        A large job runs in other processes or on the cluster, so the function must be a module's own and its
+        result small. Results are kept: callers must not change them.
+        """
+        return self.store.job_table((self.id, function, arguments), lambda: self._map_ranks(function, arguments))
+
+    def _map_ranks(self, function: Callable[..., T], arguments: tuple[Hashable, ...]) -> list[T | TraceLensError]:
+        label, keys = f"Analysing {plural(len(self.parts), 'rank')}", [part.source.key for part in self.parts]
+        calls = [(function, arguments, part, self.capture) for part in self.parts]
+        if self.store.cluster and len(set(keys)) > 1:
+            return self.store.cluster.map(_apply_in_worker, calls, label, keys)
+        events = sum(part.summary.event_count for part in self.parts)
+        if len(self.parts) > 1 and events > EVENTS_MAPPED_HERE:
+            return self.store.pool.map(_apply_in_worker, calls, label)
+        outcomes: list[T | TraceLensError] = []
+        for part in self.parts:
+            report_progress(len(outcomes) / len(self.parts), label)
+            try:
+                outcomes.append(function(self.trace(part.rank), *arguments))
+            except TraceLensError as error:
+                outcomes.append(error)
+        return outcomes
 
     def _atypical(self, scope: Scope) -> list[Notice]:
         if scope.rank is not None or len(self.parts) < 2:
@@ -99,6 +124,24 @@ class Job:
                 )
                 return [Notice("atypical_rank", message)]
         return []
+
+
+def _load(part: Part, capture: Capture | None, store: Store, among_others: bool) -> Trace:
+    recording = store.recording(part.source, part.position)
+    recording = dataclasses.replace(recording, metadata=dataclasses.replace(recording.metadata, rank=part.rank))
+    if capture:
+        recording = with_capture(recording, capture, store)
+    return Trace(recording, f"r{part.rank}" if among_others else "")
+
+
+def _apply_in_worker(
+    function: Callable[..., T], arguments: tuple[Hashable, ...], part: Part, capture: Capture | None
+) -> T:
+    trace = _load(part, capture, Store(in_worker=True), among_others=True)
+    try:
+        return function(trace, *arguments)
+    finally:
+        trace.memo = {}  # views in the memo point back at the trace, which would keep it until the next collection
 
 
 @memoised

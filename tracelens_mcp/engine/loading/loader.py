@@ -21,8 +21,7 @@ DAMAGED_FILES_NAMED = 5
 class Loader:
     def __init__(self, access: Access, scheduler: str | None) -> None:
         self.access = access
-        self.scheduler = scheduler
-        self.store = Store()
+        self.store = Store(scheduler)
         self._ids = Ids(self.store.cache.folder)
 
     def open(self, trace: str, capture: str | None) -> Job:

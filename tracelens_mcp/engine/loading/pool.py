@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -80,6 +81,18 @@ class _Process:
             "Call again, or record fewer steps."
         )
         self._replies.put(("done", TraceLensError("internal", message)))
+
+
+class Inline:
+    """Stands in for a pool in a process that is itself a worker."""
+
+    def map(
+        self, function: Callable[..., T], calls: Sequence[Sequence[Any]], label: str, heavy: bool = False
+    ) -> list[T | TraceLensError]:
+        return [worker.outcome_of(functools.partial(function, *call)) for call in calls]
+
+    def close(self) -> None:
+        """There is no process to stop."""
 
 
 class Pool:

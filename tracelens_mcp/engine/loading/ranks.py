@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,8 @@ def assign_ranks(parts: Sequence[Part]) -> list[Part]:
     """By metadata, else by file name. Processes that a profiler recorded together are numbered in order."""
     if len(parts) == 1:
         return list(parts)
-    ranked = [part if part.rank is not None else _by_file_name(part, parts) for part in parts]
+    in_file = Counter(part.source.key for part in parts)
+    ranked = [_by_file_name(part) if part.rank is None and in_file[part.source.key] == 1 else part for part in parts]
     if all(part.rank is None and part.source.input.format != "pytorch" for part in ranked):
         return [dataclasses.replace(part, rank=rank) for rank, part in enumerate(ranked)]
     by_rank: dict[int, Part] = {}
@@ -47,10 +49,9 @@ def assign_ranks(parts: Sequence[Part]) -> list[Part]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _by_file_name(part: Part, parts: Sequence[Part]) -> Part:
+def _by_file_name(part: Part) -> Part:
     found = _RANK_IN_NAME.search(part.source.path.name)
-    alone_in_file = found and sum(other.source is part.source for other in parts) == 1
-    return dataclasses.replace(part, rank=int(found[1])) if found and alone_in_file else part
+    return dataclasses.replace(part, rank=int(found[1])) if found else part
 
 
 def missing_rank_notices(parts: Sequence[Part], world_size: int | None) -> list[Notice]:

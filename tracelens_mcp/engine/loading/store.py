@@ -1,34 +1,46 @@
 """Gets an input's tables from memory, else the cache, else a parser process."""
 
 import contextlib
+import random
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from tracelens_mcp.engine import limits
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.loading.cache import Cache
+from tracelens_mcp.engine.loading.cluster import Cluster
 from tracelens_mcp.engine.loading.parsing import Parsed, Source, parse
-from tracelens_mcp.engine.loading.pool import POLL_S, Pool
+from tracelens_mcp.engine.loading.pool import POLL_S, Inline, Pool
 from tracelens_mcp.engine.progress import check_cancelled
 from tracelens_mcp.engine.trace.tables import Recording
 from tracelens_mcp.engine.trace.trace import Trace
+
+T = TypeVar("T")
 
 HEAVY_INPUT_BYTES = 2 * 2**20
 WORKING_SET_FACTOR = 3  # views and memoised analyses take about twice a trace's tables again
 MAX_RESIDENT_TRACES = 32
 MAX_UNCACHED_INPUTS = 4
+MAX_SUMMARIES = 2**14
+MAX_JOB_TABLES = 8
+WORKER_PRUNE_SHARE = 1 / 64  # pruning lists the whole cache, which after every rank would take quadratic time
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, scheduler: str | None = None, *, in_worker: bool = False) -> None:
         self.cache = Cache()
-        self.pool = Pool()
+        self.pool = Inline() if in_worker else Pool()
+        self.cluster = Cluster(scheduler) if scheduler else None
         self._lock = threading.Lock()
         self._working: set[Hashable] = set()
         self._changed = threading.Condition(self._lock)
         self._resident: OrderedDict[Hashable, tuple[Trace, int]] = OrderedDict()
         self._uncached: OrderedDict[str, Parsed] = OrderedDict()
+        self._summaries: OrderedDict[str, Parsed] = OrderedDict()
+        self._job_tables: OrderedDict[Hashable, Any] = OrderedDict()
+        self._in_worker = in_worker
 
     def parse_all(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
         """Each input's summaries, parsing only those that the cache lacks."""
@@ -38,21 +50,21 @@ class Store:
                 if known := self._known(source.key):
                     outcomes[source.key] = known
             if missing := [source for source in sources if source.key not in outcomes]:
-                label = f"Reading {missing[0].path.name if len(missing) == 1 else f'{len(missing)} files'}"
-                heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
-                fresh = self.pool.map(parse, [(source, self.cache.folder) for source in missing], label, heavy)
-                for source, outcome in zip(missing, fresh, strict=True):
+                for source, outcome in zip(missing, self._parse(missing, len(sources)), strict=True):
                     outcomes[source.key] = outcome
-                    if isinstance(outcome, Parsed) and outcome.uncached:
+                    if isinstance(outcome, Parsed):
                         self._hold(source.key, outcome)
-                self.cache.prune(keep=list(outcomes))
+                if not self._in_worker or random.random() < WORKER_PRUNE_SHARE:
+                    self.cache.prune(keep=list(outcomes))
             return [outcomes[source.key] for source in sources]
 
     def recording(self, source: Source, position: int) -> Recording:
-        """An entry that is damaged, or was evicted meanwhile, is built again."""
+        """An entry that is damaged, was evicted meanwhile or was made on another machine is built again."""
         for _ in range(3):
             if recording := self.cache.read(source.key, position):
                 return recording
+            with self._lock:
+                self._summaries.pop(source.key, None)
             (outcome,) = self.parse_all([source])
             if isinstance(outcome, TraceLensError):
                 raise outcome
@@ -61,6 +73,20 @@ class Store:
         raise TraceLensError(
             "internal", f"The cache in {self.cache.folder} loses what is written to it. Set TRACELENS_CACHE_DIR."
         )
+
+    def job_table(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What was worked out from all of a job's ranks, built if need be. The last few are kept."""
+        with self._exclusive(key):
+            with self._lock:
+                table: T | None = self._job_tables.get(key)
+            table = build() if table is None else table
+            self._keep(self._job_tables, key, table, MAX_JOB_TABLES)
+            return table
+
+    def close(self) -> None:
+        self.pool.close()
+        if self.cluster:
+            self.cluster.close()
 
     def resident(self, key: Hashable, build: Callable[[], Trace]) -> Trace:
         """The trace kept under this key, built if need be. The least recently used make room for it."""
@@ -80,15 +106,34 @@ class Store:
                     self._resident.popitem(last=False)[1][0].memo = {}
             return trace
 
+    def _parse(self, missing: list[Source], inputs_of_job: int) -> list[Parsed | TraceLensError]:
+        label = f"Reading {missing[0].path.name if len(missing) == 1 else f'{len(missing)} files'}"
+        if self.cluster and inputs_of_job > 1:  # a lone input's tables are wanted here anyway
+            keys = [source.key for source in missing]
+            return self.cluster.map(_summarise_in_worker, [(source,) for source in missing], label, keys)
+        heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
+        return self.pool.map(parse, [(source, self.cache.folder) for source in missing], label, heavy)
+
     def _known(self, key: str) -> Parsed | None:
-        summaries = self.cache.summaries(key)
-        return Parsed(summaries) if summaries else self._uncached.get(key)
+        if remembered := self._summaries.get(key):
+            return remembered
+        if summaries := self.cache.summaries(key):
+            self._hold(key, parsed := Parsed(summaries))
+            return parsed
+        return self._uncached.get(key)
 
     def _hold(self, key: str, parsed: Parsed) -> None:
+        if parsed.uncached:
+            self._keep(self._uncached, key, parsed, MAX_UNCACHED_INPUTS)
+        else:
+            self._keep(self._summaries, key, parsed, MAX_SUMMARIES)
+
+    def _keep(self, kept: OrderedDict[Any, T], key: Hashable, value: T, most: int) -> None:
         with self._lock:
-            self._uncached[key] = parsed
-            if len(self._uncached) > MAX_UNCACHED_INPUTS:
-                self._uncached.popitem(last=False)
+            kept[key] = value
+            kept.move_to_end(key)
+            if len(kept) > most:
+                kept.popitem(last=False)
 
     @contextlib.contextmanager
     def _exclusive(self, key: Hashable) -> Iterator[None]:
@@ -104,3 +149,9 @@ class Store:
             with self._changed:
                 self._working.discard(key)
                 self._changed.notify_all()
+
+
+def _summarise_in_worker(source: Source) -> Parsed | TraceLensError:
+    """The tables stay in the worker's own cache."""
+    (outcome,) = Store(in_worker=True).parse_all([source])
+    return Parsed(outcome.summaries, notice=outcome.notice) if isinstance(outcome, Parsed) else outcome

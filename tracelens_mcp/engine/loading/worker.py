@@ -1,5 +1,6 @@
 """A parser process: runs pickled calls from its standard input, and ends the moment that closes."""
 
+import functools
 import os
 import pickle
 import queue
@@ -7,10 +8,13 @@ import signal
 import sys
 import threading
 import traceback
-from typing import IO, Any
+from collections.abc import Callable
+from typing import IO, Any, TypeVar
 
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.progress import Watcher, watched_by
+
+T = TypeVar("T")
 
 SETTINGS_PREFIX = "TRACELENS_"
 
@@ -30,7 +34,7 @@ def main() -> None:
 
     with watched_by(Watcher(lambda share, message: send("progress", (share, message)))):
         while True:
-            send("done", _run(requests.get()))
+            send("done", outcome_of(functools.partial(_run, requests.get())))
 
 
 def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
@@ -42,12 +46,17 @@ def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
 
 
 def _run(request: bytes) -> Any:
+    function, arguments, settings = pickle.loads(request)
+    for name in [name for name in os.environ if name.startswith(SETTINGS_PREFIX)]:
+        del os.environ[name]
+    os.environ.update(settings)
+    return function(*arguments)
+
+
+def outcome_of(work: Callable[[], T]) -> T | TraceLensError:
+    """A failure is returned, so that it can be sent to whoever asked."""
     try:
-        function, arguments, settings = pickle.loads(request)
-        for name in [name for name in os.environ if name.startswith(SETTINGS_PREFIX)]:
-            del os.environ[name]
-        os.environ.update(settings)
-        return function(*arguments)
+        return work()
     except TraceLensError as error:
         return error
     except MemoryError:

@@ -30,6 +30,6 @@ class Workspace:
         return self._loader.open(os.fspath(trace), None if capture is None else os.fspath(capture))
 
     def close(self) -> None:
-        """Stop the parser processes."""
+        """Stop the parser processes, and leave the cluster."""
         if self._loader:
-            self._loader.store.pool.close()
+            self._loader.store.close()

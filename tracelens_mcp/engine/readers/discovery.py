@@ -14,6 +14,7 @@ from tracelens_mcp.engine.readers.foreign import advice_for, refusal
 from tracelens_mcp.engine.readers.format import Format, Input
 from tracelens_mcp.engine.readers.source import read_head
 from tracelens_mcp.engine.text import plural, printable
+from tracelens_mcp.engine.unchanged import while_unchanged
 
 FORMATS: tuple[Format, ...] = (*rocprof.FORMATS, xplane.FORMAT, nsight.FORMAT, pytorch.FORMAT)
 """Tried in this order, which is also the order of preference where one run was saved in several."""
@@ -70,6 +71,11 @@ def _recognise(path: Path, head: bytes) -> Format | None:
     return next((candidate for candidate in FORMATS if head and candidate.recognises(path, head)), None)
 
 
+@while_unchanged
+def _format_of(path: Path) -> Format | None:
+    return _recognise(path, read_head(path))
+
+
 def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """The visible files and subfolders, with rank2 before rank10."""
     try:
@@ -112,8 +118,8 @@ def _inputs_among(files: Sequence[Path], access: Access, passed_over: list[Trace
         check_cancelled()
         try:
             resolved = access.readable(file)
-            head = b"" if resolved in taken else read_head(resolved)
-            found = _recognise(resolved, head)
+            found = None if resolved in taken else _format_of(resolved)
+            head = b"" if found or resolved in taken else read_head(resolved)
         except TraceLensError as error:
             if _TRACE_SUFFIX.search(file.name):
                 passed_over.append(error)

@@ -1,0 +1,190 @@
+"""What one call communicates, from the arguments that torch.profiler records for it. Any may be damaged."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tracelens_mcp.engine.analyses.collectives.kinds import RECV, SEND, SEND_RECV, UNKNOWN, kind_named
+from tracelens_mcp.engine.costs.dtypes import bytes_of, canonical_dtype
+from tracelens_mcp.engine.costs.operands import operands_of
+from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.tables import Metadata
+
+MAX_RANKS = 2**20
+MAX_ELEMENTS = 2**44
+
+_NUMBER_LIST = re.compile(r"\[\s*(\d{1,15}(\s*,\s*\d{1,15})*)?\s*\]")
+_PEER_IN_ANNOTATION = re.compile(r"(?:->|<-)(\d{1,7})$")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group. Disjoint groups may share a name, so its ranks are part of its identity."""
+
+    name: str
+    ranks: Sequence[int]
+    """Global ranks in the group's own order; empty where they were not recorded."""
+    size: int | None = dataclasses.field(compare=False)
+    description: str | None = dataclasses.field(compare=False)
+
+    @property
+    def label(self) -> str:
+        described = self.description not in (None, "undefined")
+        return shorten(f"{self.description} ({self.name})" if described else self.name, 50)
+
+    @property
+    def members(self) -> str | None:
+        return shorten(runs(sorted(self.ranks)), 40) if self.ranks else None
+
+
+@dataclass(frozen=True)
+class Message:
+    """What the trace does not say is None."""
+
+    collective: str
+    dtype: str | None = None
+    elements: int | None = None
+    """Of the input."""
+    out_elements: int | None = None
+    group: Group | None = None
+    peer: int | None = None
+    """The global rank at the other end of a send or a receive."""
+    splits: tuple[int, ...] | None = None
+    """Of an all-to-all: the rows sent to each member. Empty means equal shares."""
+    parts: tuple["Message", ...] = ()
+    """The sends and receives of a batch that runs as one kernel."""
+
+    @property
+    def bytes(self) -> int | None:
+        """One rank's input."""
+        if self.parts:
+            sizes = [part.bytes for part in self.parts]
+            return None if None in sizes else sum(size or 0 for size in sizes)
+        return self._bytes(self.elements)
+
+    @property
+    def out_bytes(self) -> int | None:
+        return self._bytes(self.out_elements)
+
+    @property
+    def group_size(self) -> int | None:
+        if self.group and self.group.size:
+            return self.group.size
+        if self.collective in ("all_gather", "reduce_scatter") and self.elements and self.out_elements:
+            ranks, rest = divmod(max(self.elements, self.out_elements), min(self.elements, self.out_elements))
+            return None if rest else ranks
+        return None
+
+    def _bytes(self, elements: int | None) -> int | None:
+        return None if elements is None or self.dtype is None else bytes_of(elements, self.dtype)
+
+
+def recorded_message(args: Mapping[str, Any], annotation: str, metadata: Metadata) -> Message | None:
+    """From the keys that kernels and `record_param_comms` have had since 2024."""
+    name = args.get("Collective name")
+    if not isinstance(name, str) or (kind := kind_named(name)) == UNKNOWN:
+        return None
+    group, dtype, splits = _group(args, metadata), args.get("dtype"), _numbers(args.get("In split size"))
+    if kind == "all_to_allv" and splits == () and _numbers(args.get("Out split size")) == ():
+        kind = "all_to_all"  # PyTorch writes all_to_allv for equal shares too
+    elif kind == "all_to_all" and splits:
+        kind = "all_to_allv"
+    return Message(
+        collective=kind,
+        dtype=canonical_dtype(dtype) if isinstance(dtype, str) else None,
+        elements=whole_number(args.get("In msg nelems"), MAX_ELEMENTS),
+        out_elements=whole_number(args.get("Out msg nelems"), MAX_ELEMENTS),
+        group=group,
+        peer=_peer(kind, args, annotation, group) if kind in (SEND, RECV) else None,
+        splits=splits if kind.startswith("all_to_all") else None,
+    )
+
+
+def shaped_message(name: str, args: Mapping[str, Any], dispatch_args: Mapping[str, Any]) -> Message:
+    """From a span's name and first tensor. The `c10d::` op around it has the output of a gather or a scatter."""
+    kind, operands = kind_named(name), operands_of(args).tensors
+    if not operands:
+        return Message(kind)
+    pair = operands_of(dispatch_args).tensors[:2] if kind in ("all_gather", "reduce_scatter") else []
+    if len(pair) == 2:
+        return Message(kind, pair[1].dtype, pair[1].numel, pair[0].numel)
+    return Message(kind, operands[0].dtype, operands[0].numel) if operands[0].numel < MAX_ELEMENTS else Message(kind)
+
+
+def batch_of(messages: Sequence[Message]) -> Message:
+    """Several operations that ran as one kernel."""
+    first, kinds = messages[0], {message.collective for message in messages}
+    group = first.group if all(message.group == first.group for message in messages) else None
+    if len(messages) == 1:
+        return first
+    if kinds <= {SEND, RECV}:
+        return Message(SEND_RECV, first.dtype, group=group, parts=tuple(messages))
+    if len(kinds) > 1 or any(message.dtype != first.dtype or message.elements is None for message in messages):
+        return Message(first.collective if len(kinds) == 1 else UNKNOWN, group=group)
+    elements = sum(message.elements or 0 for message in messages)
+    return Message(first.collective, first.dtype, elements, sum(m.out_elements or 0 for m in messages) or None, group)
+
+
+def sequence_number(args: Mapping[str, Any]) -> int | None:
+    """The call's number within its group, equal on all ranks. Before `Seq` it was the op's second argument."""
+    number = whole_number(args.get("Seq"), 2**62)
+    values = args.get("Concrete Inputs")
+    if number is None and isinstance(values, list) and len(values) > 1:
+        return whole_number(values[1], 2**62)
+    return number
+
+
+def whole_number(value: object, limit: int = MAX_RANKS) -> int | None:
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
+        value = int(value)
+    return value if type(value) is int and 0 <= value < limit else None
+
+
+def _group(args: Mapping[str, Any], metadata: Metadata) -> Group | None:
+    name, size = args.get("Process Group Name"), whole_number(args.get("Group size")) or None
+    ranks: Sequence[int] | None = _numbers(args.get("Process Group Ranks"))
+    if not isinstance(name, str | int) and size is None:
+        return None
+    name = str(name) if isinstance(name, str | int) else "unnamed"
+    configured = next((group for group in metadata.process_groups if group.name == name), None)
+    start, stride = whole_number(args.get("Global rank start")), whole_number(args.get("Global rank stride"))
+    if not ranks and configured:
+        ranks = configured.ranks
+    if not ranks and size and start is not None and stride:
+        ranks = range(start, start + size * stride, stride)
+    if not ranks and size and size == metadata.world_size:
+        ranks = range(size)
+    description = args.get("Process Group Description") or (configured and configured.description)
+    members = _compact(ranks or ())
+    return Group(name, members, len(members) or size, description if isinstance(description, str) else None)
+
+
+@lru_cache(maxsize=64)
+def _compact(ranks: Sequence[int]) -> Sequence[int]:
+    """Evenly spaced ranks become a range, which takes the same room and time to compare for any job."""
+    if not ranks or max(ranks[0], ranks[-1]) >= MAX_RANKS:
+        return ()
+    stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    even = range(ranks[0], ranks[-1] + 1, max(stride, 1))
+    return even if len(even) == len(ranks) and tuple(even) == tuple(ranks) else ranks
+
+
+def _peer(kind: str, args: Mapping[str, Any], annotation: str, group: Group | None) -> int | None:
+    if (peer := whole_number(args.get("Dst Rank" if kind == SEND else "Src Rank"))) is not None:
+        return peer
+    found = _PEER_IN_ANNOTATION.search(annotation)
+    member = int(found[1]) if found else whole_number(args.get("Rank"))
+    return group.ranks[member] if group and member is not None and member < len(group.ranks) else None
+
+
+def _numbers(value: object) -> tuple[int, ...] | None:
+    """Lists are written as text. None for one that PyTorch cut short."""
+    return _parsed_numbers(str(value)) if isinstance(value, str | list) else None
+
+
+@lru_cache(maxsize=256)
+def _parsed_numbers(text: str) -> tuple[int, ...] | None:
+    return tuple(map(int, re.findall(r"\d+", text))) if _NUMBER_LIST.fullmatch(text) else None

@@ -1,0 +1,107 @@
+"""Per-rank work on the workers of a Dask cluster, which see the same files under the same paths."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.loading.fingerprint import schema_version
+from tracelens_mcp.engine.loading.pool import POLL_S
+from tracelens_mcp.engine.loading.worker import outcome_of
+from tracelens_mcp.engine.progress import report_progress
+from tracelens_mcp.engine.text import shorten
+
+T = TypeVar("T")
+
+CONNECT_S = 10
+NO_WORKERS_S = 60  # how long work waits for a worker to join, or to come back
+
+
+class Cluster:
+    """Connects on first use. Dask runs the tasks of a lost worker again on the others."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._client: Any = None
+        self._lock = threading.Lock()
+        self._worker_of: dict[Hashable, str] = {}
+
+    def map(
+        self, function: Callable[..., T], calls: Sequence[Sequence[Any]], label: str, inputs: Sequence[Hashable]
+    ) -> list[T | TraceLensError]:
+        """As `Pool.map`. A call prefers the worker that last had its input, whose cache holds it."""
+        client, futures = self._connected(), []
+        try:
+            for call, source in zip(calls, inputs, strict=True):
+                worker = self._worker_of.get(source)
+                preference = {"workers": [worker], "allow_other_workers": True} if worker else {}
+                futures.append(client.submit(_Task(function, call), pure=False, **preference))
+            self._wait(client, futures, label)
+            replies = client.gather(futures)
+        except TraceLensError:
+            raise
+        except Exception as error:  # Dask has no common base for a lost scheduler, a killed task or a failed import
+            self.close()
+            raise self._unavailable(f"failed with {type(error).__name__}: {shorten(str(error), 200)}") from error
+        finally:
+            for future in futures:
+                future.release()  # which cancels what has not run
+        self._worker_of.update(zip(inputs, (worker for worker, _ in replies), strict=True))
+        return [outcome for _, outcome in replies]
+
+    def close(self) -> None:
+        with self._lock:
+            client, self._client = self._client, None
+        if client:
+            with contextlib.suppress(OSError):
+                client.close(timeout=CONNECT_S)
+
+    def _connected(self) -> Any:
+        try:
+            from distributed import Client
+        except ImportError:
+            message = "--scheduler needs Dask. Install the `cluster` extra of tracelens-mcp, or leave the option out."
+            raise TraceLensError("not_available", message) from None
+        with self._lock:
+            if self._client is None or self._client.status != "running":
+                try:
+                    self._client = Client(self.address, timeout=CONNECT_S, set_as_default=False)
+                except (OSError, ValueError, TypeError) as error:
+                    raise self._unavailable(f"cannot be reached ({shorten(str(error), 200)})") from None
+            return self._client
+
+    def _wait(self, client: Any, futures: list[Any], label: str) -> None:
+        pending, last_sign = futures, time.monotonic()
+        while pending:
+            time.sleep(POLL_S)
+            left = [future for future in pending if not future.done()]
+            overdue = time.monotonic() - last_sign > NO_WORKERS_S
+            if overdue and not client.nthreads():
+                raise self._unavailable("has no workers")
+            if overdue or len(left) < len(pending):
+                last_sign = time.monotonic()
+            pending = left
+            report_progress(1 - len(pending) / len(futures), label)
+
+    def _unavailable(self, problem: str) -> TraceLensError:
+        return TraceLensError(
+            "not_available",
+            f"The Dask scheduler at {shorten(self.address)} {problem}. Check that it runs, and that its workers have "
+            "this version of tracelens-mcp; or leave --scheduler out.",
+        )
+
+
+class _Task:
+    """One call, kept whole: Dask would search loose arguments for tasks and rebuild their dataclasses."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self.function, self.arguments, self.version = function, arguments, schema_version()
+
+    def __call__(self) -> tuple[str, Any]:
+        from distributed import get_worker
+
+        if self.version != schema_version():
+            raise RuntimeError("a worker has another version of tracelens-mcp")
+        return get_worker().address, outcome_of(lambda: self.function(*self.arguments))
