@@ -1,0 +1,92 @@
+"""The instances of each match as one candidate, with the time that its fused form should take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.estimate import predict
+from tracelens_mcp.engine.analyses.estimate.calibration import calibration_for
+from tracelens_mcp.engine.analyses.fusion.match import Fused, Match
+from tracelens_mcp.engine.analyses.fusion.ops import Op
+from tracelens_mcp.engine.analyses.fusion.search import search
+from tracelens_mcp.engine.analyses.fusion.sequence import sequence_of
+from tracelens_mcp.engine.analyses.roofline import limit_of
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import NONE, Ints
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.view import View
+
+STREAMING_SHARE = 0.8  # of the bandwidth that a plain copy attains; docs/fusion.md has the measurements
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """All instances of one pattern with one set of shapes at one place, in one direction."""
+
+    match: Match
+    backward: bool
+    fused: Fused
+    count: int
+    time_ns: int
+    events: Ints
+    example: list[tuple[int, Op]]
+    """The events of one instance in launch order, each with its op."""
+    ops: list[Op]
+    """The ops of that instance."""
+
+    def fused_us(self, arch: Arch | None) -> float | None:
+        """What a good fused kernel takes for all instances."""
+        cost = self.fused.cost
+        if cost is None or arch is None:
+            return None
+        if cost.flops:
+            one = predict(cost, arch)
+            return None if one is None else self.count * one
+        fit = calibration_for(arch)
+        copy_rate = min(arch.bandwidth_gb_per_s, fit.bandwidth_share * (arch.peak_bandwidth_gb_per_s or np.inf))
+        return self.count * (self.fused.kernels * fit.launch_us + cost.bytes / (STREAMING_SHARE * copy_rate) / 1000)
+
+    def saving_us(self, arch: Arch | None) -> float | None:
+        fused_us = self.fused_us(arch)
+        return None if fused_us is None else max(self.time_ns / 1000 - fused_us, 0)
+
+    def best_saving_us(self, arch: Arch | None) -> float | None:
+        """With the fused form on the roofline."""
+        limit = limit_of(self.fused.cost, arch)
+        return None if limit is None else max(self.time_ns - self.count * limit.time_ns, 0) / 1000
+
+
+@memoised
+def candidates_of(view: View) -> list[Candidate]:
+    """Longest first. No event is in two."""
+    return sorted(_candidates(view), key=lambda candidate: (-candidate.time_ns, int(candidate.events[0])))
+
+
+def _candidates(view: View) -> Iterator[Candidate]:
+    if not len(view):
+        return
+    sequence = sequence_of(view)
+    found = search(view, sequence)
+    events = np.flatnonzero(found.match[sequence.position_of_event] >= 0)
+    at = sequence.position_of_event[events]
+    replay = np.where(found.gradient[at] & view.gpu.in_graph[events], view.gpu.launch[events], NONE)
+    instance = Groups.by(found.instance[at], replay).of_row
+    groups = Groups.by(found.match[at], found.gradient[at])
+    fullest = instance[groups.heaviest(instance, np.ones(len(events), np.int64))]
+    for members, count, time_ns, shown in zip(
+        groups.members(),
+        groups.count_distinct(instance).tolist(),
+        groups.sum(view.durations[events]).tolist(),
+        fullest.tolist(),
+        strict=True,
+    ):
+        one = members[instance[members] == shown]
+        calls = sorted(zip(at[one].tolist(), events[one].tolist(), strict=True))
+        ops = {position: sequence.ops[sequence.tokens[position]] for position, _ in calls}
+        match, backward = found.matches[found.match[calls[0][0]]], bool(found.gradient[calls[0][0]])
+        fused = match.backward if backward and match.backward else match.forward
+        example = [(event, ops[position]) for position, event in calls]
+        if not backward or len(ops) > fused.kernels:
+            yield Candidate(match, backward, fused, count, time_ns, events[members], example, list(ops.values()))

@@ -1,0 +1,137 @@
+"""An op as patterns see it: what it does, on what, and where in the model."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from tracelens_mcp.engine.costs.build import base_name
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, operands_of
+from tracelens_mcp.engine.text import shorten
+
+
+class Role(Enum):
+    PRODUCT = auto()
+    POINTWISE = auto()
+    COPY = auto()  # casts too
+    JOIN = auto()
+    FILL = auto()
+    REDUCE = auto()
+    SOFTMAX = auto()
+    FOREACH = auto()
+    OTHER = auto()
+
+
+STREAMING = frozenset({Role.POINTWISE, Role.COPY, Role.JOIN, Role.FILL, Role.REDUCE})
+
+_BY_NAME = {"copy": Role.COPY, "cat": Role.JOIN, **dict.fromkeys(("fill", "zero", "arange"), Role.FILL)}
+_BY_CATEGORY = {
+    "gemm": Role.PRODUCT,
+    "elementwise": Role.POINTWISE,
+    "reduce": Role.REDUCE,
+    "softmax": Role.SOFTMAX,
+    "multi_tensor_apply": Role.FOREACH,
+}
+
+
+class Place(NamedTuple):
+    module: str | None = None
+    """The class of the innermost module."""
+    source: str | None = None
+
+    @property
+    def known(self) -> bool:
+        return bool(self.module or self.source)
+
+    @property
+    def in_transformers(self) -> bool:
+        return "transformers/models/" in (self.source or "").replace("\\", "/")
+
+    def describe(self) -> str:
+        """Such as "Block at model.py(12): forward"; empty if nothing was recorded."""
+        source = self.source and (self.source if len(self.source) <= 90 else f"…{self.source[-89:]}")
+        return " at ".join(part for part in (self.module and shorten(self.module, 50), source) if part)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Stands for all calls with the same arguments at the same place."""
+
+    call: OpCall | None = None
+    category: str = "other"
+    cost: Cost | None = None
+    place: Place = Place()
+    backward: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """`add` for `aten::add_`. Empty outside ATen: a library's own op is fused already."""
+        return base_name(self.call.name) if self.call and self.call.name.startswith("aten::") else ""
+
+    @cached_property
+    def role(self) -> Role:
+        return _BY_NAME.get(self.name) or _BY_CATEGORY.get(self.category, Role.OTHER) if self.name else Role.OTHER
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands_of(self.call.args if self.call else {})
+
+    @cached_property
+    def inputs(self) -> list[Operand]:
+        """The tensors that it reads, without those that stand for Python numbers."""
+        operands = self.operands[1:2] if self.role is Role.COPY else self.operands
+        return [operand for operand in operands if operand.dtype and operand.dims]
+
+    @cached_property
+    def largest(self) -> Operand:
+        return max(self.inputs, key=lambda operand: operand.numel, default=NOTHING)
+
+    @cached_property
+    def elements(self) -> int | None:
+        """How many it works on: a product's outputs, a reduction's inputs. None without shapes."""
+        if self.role is Role.PRODUCT:
+            return self.size("B") * self.size("M") * self.size("N") or None
+        if self.role is Role.JOIN:
+            return sum(item.numel for item in self.operands.at(0).items) or None
+        return self.size("elements") or (self.largest.numel if self.inputs else None)
+
+    @property
+    def is_cast(self) -> bool:
+        if self.role is not Role.COPY:
+            return False
+        return self.operands.at(0).dtype != self.operands.at(1).dtype if self.operands else self.inside("_to_copy")
+
+    @property
+    def label(self) -> str:
+        return "cast" if self.is_cast else self.name
+
+    def size(self, name: str) -> int:
+        """A figure from its cost model, such as "M" or "output_bytes"; 0 where there is none."""
+        value = self.cost.parameters.get(name) if self.cost else None
+        return value if isinstance(value, int) else 0
+
+    def covers(self, *elements: int | None) -> bool:
+        """Whether it works on one of these numbers of elements, as far as the recorded shapes tell."""
+        return self.elements is None or None in elements or self.elements in elements
+
+    def inside(self, word: str) -> bool:
+        """Whether an op around it has this lower-case word in its name."""
+        call = self.call
+        while call and (call := call.parent):
+            if word in call.name.lower():
+                return True
+        return False
+
+    def mentions(self, *words: str) -> bool:
+        """Whether its module, its function or an op around it is named after one of these lower-case words."""
+        names = f"{self.place.module} {(self.place.source or '').rpartition(': ')[2]}".lower()
+        return any(word in names or self.inside(word) for word in words)
+
+
+BARRIER = Op()
+"""Stands for work that no pattern may take: what is taken already, and what lies beyond the trace's ends."""
+
+
+def shape_of(operand: Operand) -> str | None:
+    return f"({','.join(map(str, operand.dims))}) {operand.dtype}" if operand.dtype else None

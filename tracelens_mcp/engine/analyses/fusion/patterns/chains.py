@@ -1,0 +1,112 @@
+"""Runs of elementwise ops in which each could be reading what the one before wrote."""
+
+from collections.abc import Iterator, Sequence
+
+from tracelens_mcp.engine.analyses.fusion.match import Match, WithinRun, streamed
+from tracelens_mcp.engine.analyses.fusion.ops import Op, Role, shape_of
+from tracelens_mcp.engine.costs.dtypes import SIZES
+from tracelens_mcp.engine.results.fusion_candidates import Confidence
+
+_LONGEST = 16
+_LOOP = 3  # this many equal calls in a row are a loop, whatever is around them
+_COMPILED = "one kernel, by putting it under torch.compile"
+_ASSUMPTION = "Traces hold no data flow: each op of a chain is taken to read the last one's output, as its size fits."
+
+# Activations of one tensor, by the ops that spell them out.
+_ACTIVATIONS = {
+    "mul sigmoid mul": "one kernel: put x * sigmoid(c * x) under torch.compile",
+    "mul pow mul add mul tanh add mul": 'F.gelu(x, approximate="tanh")',
+    "pow mul add mul tanh add mul mul": 'F.gelu(x, approximate="tanh")',
+    "mul mul mul mul add mul tanh add mul": 'F.gelu(x, approximate="tanh")',
+    "mul div erf add mul": "F.gelu(x)",
+    "softplus tanh mul": "F.mish(x)",
+}
+_SPELLINGS = [(names.split(), replacement) for names, replacement in _ACTIVATIONS.items()]
+
+
+def _is_link(op: Op) -> bool:
+    if op.role not in (Role.POINTWISE, Role.COPY):
+        return False
+    return not op.operands or (op.cost is not None and op.cost.model in ("elementwise", "copy") and bool(op.inputs))
+
+
+def _activations(run: Sequence[Op]) -> Iterator[Match]:
+    names = [op.name for op in run]
+    for start, name in enumerate(names):
+        for spelling, replacement in _SPELLINGS:
+            stop = start + len(spelling)
+            if name != spelling[0] or names[start:stop] != spelling:
+                continue
+            first, last = run[start], run[stop - 1]
+            if len(first.inputs) > 1 or not all(op.covers(first.elements) for op in run[start:stop]):
+                continue
+            read, written = first.size("input_bytes"), last.size("output_bytes")
+            yield Match(
+                "activation",
+                range(start, stop),
+                first.place,
+                shape_of(first.largest),
+                "high" if read or first.mentions("gelu", "mish") else "medium",
+                replacement,
+                streamed("elementwise", read + written or None),
+                streamed("elementwise", 2 * read + written or None),
+            )
+
+
+def _chains(run: Sequence[Op]) -> Iterator[Match]:
+    start = 0
+    while start < len(run) - 1:
+        length = _length(run, start)
+        members = run[start : start + length]
+        if len({op.name for op in members}) > 1:
+            yield _chain(members, start)
+        start += length
+
+
+def _length(run: Sequence[Op], start: int) -> int:
+    """Of the chain that starts here. In a loop it is one turn at most, since turns may be independent."""
+    length = 1
+    while length < _LONGEST and (at := start + length) < len(run) and _feeds(run[at - 1], run[at]):
+        in_loop = run[at : at + _LOOP] == [run[at]] * _LOOP
+        if in_loop or run[start:at] == run[at : at + length]:
+            break
+        length += 1
+    return length
+
+
+def _feeds(producer: Op, consumer: Op) -> bool:
+    if producer.role is consumer.role is Role.COPY:
+        return False  # copies in a row are nearly always of different tensors
+    if not (producer.inputs and consumer.inputs):
+        return not (producer.operands or consumer.operands) and producer.place == consumer.place
+    return consumer.elements == producer.elements and any(
+        operand.dims == producer.largest.dims and operand.numel * SIZES[operand.type] == producer.size("output_bytes")
+        for operand in consumer.inputs
+    )
+
+
+def _chain(members: Sequence[Op], start: int) -> Match:
+    """Every operand but the one handed on is counted as a read of its own, though some may be the same tensor."""
+    first, known = members[0], all(op.cost for op in members)
+    handed_on = sum(op.size("output_bytes") for op in members[:-1])
+    written = members[-1].size("output_bytes")
+    read = max(sum(op.size("input_bytes") for op in members) - handed_on, first.size("input_bytes"))
+    one_function = first.place.known and all(op.place.source == first.place.source for op in members)
+    confidence: Confidence = "medium" if known and one_function else "low"
+    return Match(
+        "elementwise_chain",
+        range(start, start + len(members)),
+        first.place,
+        shape_of(first.largest),
+        confidence,
+        _COMPILED,
+        streamed("elementwise", read + written if known else None),
+        streamed("elementwise", 2 * read + written if known else None),
+        _ASSUMPTION if known else None,
+    )
+
+
+ACTIVATIONS = WithinRun(lambda op: op.role is Role.POINTWISE, _activations)
+FORWARD = WithinRun(lambda op: not op.backward and _is_link(op), _chains)
+BACKWARD = WithinRun(lambda op: op.backward and _is_link(op), _chains)
+"""What the forward chains' own gradients leave: custom backward functions and recomputed work."""
