@@ -99,7 +99,8 @@ def _shape(scores: Op, softmax: Op, mix: Op) -> AttentionShape | None:
         return None
     batch, heads = (dims[0], prod(dims[1:-2])) if len(dims) > 3 else (1, prod(dims[:-2]))
     width = scores.size("K")
-    return AttentionShape(batch, heads, heads, *dims[-2:], width, mix.size("N") if _values_fit(mix, softmax) else width)
+    value_width = mix.size("N") if _values_fit(mix, softmax) else width
+    return AttentionShape(batch, heads, heads, dims[-2], dims[-1], width, value_width)
 
 
 def _operand_sizes(shape: AttentionShape | None) -> tuple[int | None, ...]:
