@@ -65,19 +65,6 @@ class CostedArguments(ArchArguments, ScopedArguments):
         return Scope(self.rank, self.device, self.step, self.phase, self.start_us, self.end_us, self.context_tokens)
 
 
-class ReferenceArguments(Arguments):
-    """The scope of a second run. A tool adds `reference` itself, as required or optional."""
-
-    reference_capture: str | None = None
-    """The reference's graph capture."""
-    reference_rank: int | None = None
-    """The reference's rank."""
-    reference_step: str | None = None
-    """The reference's steps."""
-    reference_arch: str | None = None
-    """The reference's GPU."""
-
-
 def named_arch(name: str | None, workspace: Workspace) -> "Arch | None":
     from tracelens_mcp.engine.hardware.catalog import load_arch
 

@@ -1,0 +1,35 @@
+"""`baseline TRACE -o FILE`: save what `compare` needs of a trace."""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from tracelens_mcp.cli.output import complain, say, showing_progress
+from tracelens_mcp.cli.parameters import arguments_from, parameters_for
+from tracelens_mcp.cli.settings import Settings
+from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.text import size
+from tracelens_mcp.tools.framework.scoping import ScopedArguments
+
+_SCHEMA = ScopedArguments.input_schema()
+
+
+@click.command("baseline", params=parameters_for(_SCHEMA, ["trace"]), short_help="Save a baseline for compare")
+@click.option("-o", "--output", required=True, metavar="FILE", help="The JSON file to write.")
+@click.option("--overwrite", is_flag=True, help="Replace a file that was edited, or that came from elsewhere.")
+def command(output: str, overwrite: bool, **typed: Any) -> None:
+    """Save a small summary of TRACE, to commit and to pass as the reference of compare, findings or analyze."""
+    from tracelens_mcp.engine.analyses.compare.baseline import save_baseline
+
+    arguments = ScopedArguments.model_validate(arguments_from(_SCHEMA, typed))
+    settings = click.get_current_context().ensure_object(Settings)
+    with closing(Workspace(Access(settings.roots), settings.scheduler)) as workspace, showing_progress():
+        job = arguments.job(workspace)
+        view = job.view(arguments.scope)
+        path, notices = save_baseline(job, view, output, Destination(workspace.access, overwrite, job.files))
+    for notice in notices:
+        complain(f"Warning ({notice.code}): {notice.message}")
+    say(f"Wrote {path} ({size(path.stat().st_size)}).")

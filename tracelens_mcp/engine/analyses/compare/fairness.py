@@ -1,0 +1,153 @@
+"""Whatever makes a comparison less than like for like."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Role, Side, verdict_of
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.text import duration, plural, shorten
+
+LOST_EVENTS = frozenset(
+    {"truncated", "events_lost", "malformed_events", "unreadable_events", "invalid_gpu_times", "invalid_times"}
+    | {"skipped_file", "file_skipped"}
+)
+_UNLIKE_RATIO = 1.1
+_UNLIKE_LENGTHS = 1.8
+_SHARED_WORK = 0.3  # of GPU time, in categories that both runs have
+_OUTSIDE_SPAN = 0.1  # of a step
+
+
+def incomplete_sides(pair: Pair) -> list[Role]:
+    return [side.role for side in pair.sides if any(notice.code in LOST_EVENTS for notice in side.facts.notices)]
+
+
+def fairness_notices(pair: Pair) -> list[Notice]:
+    return [
+        *_masked_change(pair),
+        *_steps(pair),
+        *_workload(pair),
+        *_setting(pair),
+        *_outside_span(pair),
+        *_carried_over(pair),
+    ]
+
+
+def _masked_change(pair: Pair) -> Iterator[Notice]:
+    """Idle time varies far more than kernels do, and gives way when they grow."""
+    busy_us = pair.trace.busy_us - pair.reference.busy_us
+    noise_us = pair.noise_us(*(side.facts.pace.busy_spread_ns for side in pair.sides))
+    busy = verdict_of(busy_us, pair.reference.total_us, noise_us)
+    if busy not in ("same", pair.verdict):
+        change = f"The GPU is busy {duration(abs(busy_us))} {'longer' if busy_us > 0 else 'less'} than in the reference"
+        yield Notice("idle_hides_change", f"{change}, which idle time offsets or its variation hides in the verdict.")
+
+
+def _steps(pair: Pair) -> Iterator[Notice]:
+    ours, theirs = (side.facts.pace for side in pair.sides)
+    if pair.per_step:
+        gaps = "" if ours.gaps and theirs.gaps else " Idle time between steps is left out, as one side shows none."
+        counts = f"The trace has {plural(ours.steps, 'step')} and the reference {theirs.steps}"
+        yield Notice("per_step", f"{counts}, so all times and counts are per step.{gaps}")
+    for side in pair.sides:
+        if side.role in pair.narrowed:
+            kept = f"The runs differ in length, so only the {side.role}'s steady steps ({side.facts.scope.steps}) count"
+            yield Notice("steady_steps", f"{kept}: warm-up, cut steps and work outside steps are left out.")
+        elif side.facts.pace.uneven:
+            message = f"The {side.role} includes warm-up, a cut step or work outside steps. step=steady leaves it out."
+            yield Notice("unsteady_steps", message)
+    launches = [side.facts.launches for side in pair.sides]
+    if not (ours.steps and theirs.steps) and _ratio(*launches) >= _UNLIKE_LENGTHS and max(launches) >= 100:
+        counts = f"The trace has {launches[0]:,} GPU events and the reference {launches[1]:,}"
+        yield Notice("different_lengths", f"{counts}, and steps cannot be matched: they may differ in length.")
+    if pair.total_noise_us is None:
+        yield Notice("noise_unknown", "Noise is unknown: that takes two or more steps on each side.")
+
+
+def _workload(pair: Pair) -> Iterator[Notice]:
+    ours, theirs = (side.facts for side in pair.sides)
+    modules, other_modules = set(ours.modules), set(theirs.modules)
+    shares, other_shares = (_family_shares(pair, side) for side in pair.sides)
+    if 2 * len(modules & other_modules) < min(len(modules), len(other_modules)):
+        yield Notice("different_workload", "The runs look like different models: most of their modules differ.")
+    elif sum((shares & other_shares).values()) < _SHARED_WORK:
+        yield Notice("different_workload", "The runs may be different workloads: most time goes to other categories.")
+    if ours.phases and theirs.phases and ours.phases != theirs.phases:
+        phases = f"The trace's steps are {' and '.join(ours.phases)}, the reference's {' and '.join(theirs.phases)}"
+        yield Notice("different_phases", f"{phases}. Pass `phase`, or choose like steps.")
+    if difference := _batch_difference(pair):
+        yield Notice("different_batch", f"The batch or model size seems to differ: {difference}.")
+
+
+def _batch_difference(pair: Pair) -> str | None:
+    ours, theirs = (side.facts for side in pair.sides)
+    if ours.tokens_per_step and theirs.tokens_per_step:
+        unlike = _ratio(ours.tokens_per_step, theirs.tokens_per_step) >= _UNLIKE_RATIO
+        return f"{ours.tokens_per_step:,.0f} tokens a step against {theirs.tokens_per_step:,.0f}" if unlike else None
+    known = {dims for _, dims, _ in theirs.matrix_shapes}
+    example = {op: dims for op, dims, _ in reversed(theirs.matrix_shapes)}
+    shared = [row for row in ours.matrix_shapes if row[0] in example]
+    unlike_rows = [row for row in shared if row[1] not in known]
+    if 2 * sum(row[2] for row in unlike_rows) > sum(row[2] for row in shared) and 2 * len(unlike_rows) > len(shared):
+        op, dims, _ = unlike_rows[0]
+        return f"{shorten(op, 50)} runs on {shorten(dims, 70)} against {shorten(example[op], 70)}"
+    if ours.matrix_flops and theirs.matrix_flops:
+        ratio = pair.trace.us(ours.matrix_flops) / pair.reference.us(theirs.matrix_flops)
+        if _ratio(ratio, 1) >= _UNLIKE_LENGTHS:
+            return f"the trace does {ratio:.2f} times the reference's matrix FLOPs"
+    return None
+
+
+def _setting(pair: Pair) -> Iterator[Notice]:
+    ours, theirs = (side.facts for side in pair.sides)
+    if ours.format != theirs.format:
+        formats = f"The trace is in {ours.format} format and the reference in {theirs.format}"
+        yield Notice("different_frameworks", f"{formats}. Frameworks and profilers differ in overhead and in names.")
+    elif ours.stacks != theirs.stacks:
+        role = "trace" if ours.stacks else "reference"
+        message = f"Only the {role} recorded Python stacks, which slows its host and can add idle time."
+        yield Notice("different_profiling", message)
+    if pair.trace.has_ops != pair.reference.has_ops:
+        role = "reference" if pair.trace.has_ops else "trace"
+        message = f"Most of the {role}'s kernels have no op, so only by=kernel, category and tree are like for like."
+        yield Notice("ops_on_one_side", f"{message} Categories go by kernel names on both sides.")
+    if gpus := different_gpus(pair):
+        message = f"The trace ran on {gpus[0]} and the reference on {gpus[1]}, so hardware explains part of any change."
+        yield Notice("different_gpus", message)
+    if ours.world_size and theirs.world_size and ours.world_size != theirs.world_size:
+        yield Notice("different_world_size", f"The jobs have {ours.world_size} and {theirs.world_size} ranks.")
+
+
+def different_gpus(pair: Pair) -> tuple[str, str] | None:
+    ours, theirs = (side.facts.arch or side.facts.scope.device_name for side in pair.sides)
+    return (ours, theirs) if ours and theirs and ours != theirs else None
+
+
+def _outside_span(pair: Pair) -> Iterator[Notice]:
+    """The timeline starts with the first GPU event, so it misses host work before that."""
+    ours, theirs = (side.facts.pace for side in pair.sides)
+    if not ours.step_ns or not theirs.step_ns or ours.uneven or theirs.uneven or not ours.steps:
+        return
+    unseen_ns = ours.step_ns - theirs.step_ns - 1000 * pair.delta_us * pair.trace.divisor / ours.steps
+    if abs(unseen_ns) > _OUTSIDE_SPAN * max(ours.step_ns, theirs.step_ns):
+        steps = f"a step takes {duration(ours.step_ns / 1000)} against {duration(theirs.step_ns / 1000)}"
+        yield Notice("outside_span", f"With host time outside the GPU timeline, which totals leave out, {steps}.")
+
+
+def _carried_over(pair: Pair) -> Iterator[Notice]:
+    ours, theirs = (side.facts.notices for side in pair.sides)
+    for notice in dict.fromkeys([*ours, *theirs]):
+        whose = "Both runs" if notice in ours and notice in theirs else "Trace" if notice in ours else "Reference"
+        yield Notice(notice.code, f"{whose}: {notice.message}")
+
+
+def _family_shares(pair: Pair, side: Side) -> Counter[str]:
+    """Parts per whole of its summed time, by category without the direction or variant."""
+    shares: dict[str, float] = {}
+    for category, tally in side.run.tallies(pair.categories).items():
+        family = category.partition("_")[0]
+        shares[family] = shares.get(family, 0) + tally.time_ns / max(side.facts.summed_ns, 1)
+    return Counter(shares)
+
+
+def _ratio(one: float, other: float) -> float:
+    return max(one, other) / min(one, other) if min(one, other) else float("inf")

@@ -1,0 +1,125 @@
+"""Two runs put on one scale, and the verdict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tracelens_mcp.engine.analyses.compare.pace import margin
+from tracelens_mcp.engine.analyses.compare.run import Facts, Run, Tallied
+from tracelens_mcp.engine.results.compare import Verdict
+
+SAME_WITHIN = 0.01  # two runs of one program differ by about this, however steady the steps of each
+_HAS_OPS = 0.5
+
+Role = Literal["trace", "reference"]
+
+
+@dataclass(frozen=True)
+class Side:
+    role: Role
+    run: Run
+    divisor: int
+    """Its steps if the comparison is per step, else 1."""
+    between_steps_ns: float
+    """What stands in its figures for all the idle time between its steps."""
+
+    @property
+    def facts(self) -> Facts:
+        return self.run.facts
+
+    def us(self, nanoseconds: float) -> float:
+        return nanoseconds / self.divisor / 1000
+
+    def count(self, calls: int) -> int | float:
+        return calls / self.divisor if calls % self.divisor else calls // self.divisor
+
+    @property
+    def idle_us(self) -> float:
+        return self.us(self.facts.idle_ns - self.facts.pace.between_ns) + self.between_steps_ns / 1000
+
+    @property
+    def busy_us(self) -> float:
+        return self.us(self.facts.total_ns - self.facts.idle_ns)
+
+    @property
+    def total_us(self) -> float:
+        return self.busy_us + self.idle_us
+
+    @property
+    def overlap_us(self) -> float:
+        """Zero or negative."""
+        return self.busy_us - self.us(self.facts.summed_ns)
+
+    @property
+    def has_ops(self) -> bool:
+        return self.facts.op_share >= _HAS_OPS
+
+
+@dataclass(frozen=True)
+class Pair:
+    trace: Side
+    reference: Side
+    per_step: bool
+    narrowed: tuple[Role, ...]
+    """The sides that were cut down to their steady steps."""
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.trace, self.reference
+
+    @property
+    def have_ops(self) -> bool:
+        return self.trace.has_ops and self.reference.has_ops
+
+    @property
+    def categories(self) -> Tallied:
+        """Both sides must be sorted by the same rule."""
+        return "category" if self.have_ops else "kernel_category"
+
+    @property
+    def delta_us(self) -> float:
+        return self.trace.total_us - self.reference.total_us
+
+    @property
+    def total_noise_us(self) -> float | None:
+        return self.noise_us(*(side.facts.pace.spread_ns for side in self.sides))
+
+    @property
+    def idle_noise_us(self) -> float | None:
+        return self.noise_us(*(side.facts.pace.idle_spread_ns for side in self.sides))
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.delta_us, self.reference.total_us, self.total_noise_us)
+
+    def noise_us(self, spread_ns: float | None, reference_spread_ns: float | None) -> float | None:
+        pace = self.trace.facts.pace
+        per_step = margin((spread_ns, pace), (reference_spread_ns, self.reference.facts.pace))
+        return None if per_step is None else self.trace.us(per_step * pace.steps)
+
+
+def pair_of(trace: Run, reference: Run) -> Pair:
+    """Runs with different numbers of steps are compared per steady step."""
+    given: dict[Role, Run] = {"trace": trace, "reference": reference}
+    runs = {role: run.steady() for role, run in given.items()} if _steps_differ(trace, reference) else given
+    per_step = _steps_differ(*runs.values())
+    # n steps have n - 1 gaps between them, so a step is given the mean gap; or none, if one side shows none.
+    with_gaps = all(run.facts.pace.gaps for run in runs.values())
+
+    def side(role: Role) -> Side:
+        pace = runs[role].facts.pace
+        if not per_step:
+            return Side(role, runs[role], 1, pace.between_ns)
+        return Side(role, runs[role], pace.steps, pace.between_ns / pace.gaps if with_gaps else 0)
+
+    return Pair(side("trace"), side("reference"), per_step, tuple(r for r in runs if runs[r] is not given[r]))
+
+
+def verdict_of(delta_us: float, reference_us: float, noise_us: float | None) -> Verdict:
+    if abs(delta_us) <= max(noise_us or 0, SAME_WITHIN * abs(reference_us), 0.0005):
+        return "same"
+    return "slower" if delta_us > 0 else "faster"
+
+
+def _steps_differ(trace: Run, reference: Run) -> bool:
+    steps = {trace.facts.pace.steps, reference.facts.pace.steps}
+    return len(steps) == 2 and 0 not in steps

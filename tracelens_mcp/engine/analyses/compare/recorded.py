@@ -1,0 +1,174 @@
+"""A view of a trace as one side of a comparison."""
+
+import dataclasses
+import functools
+import statistics
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses import owners
+from tracelens_mcp.engine.analyses.compare.pace import pace_of, samples_of, working_steps
+from tracelens_mcp.engine.analyses.compare.places import own_ops, places_of
+from tracelens_mcp.engine.analyses.compare.run import Facts, Leaf, Tallied, Tally, clipped
+from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.groupings import GROUPINGS, by_category, counted_calls, shapes_of
+from tracelens_mcp.engine.analyses.owners import Labelling
+from tracelens_mcp.engine.analyses.timeline import credited_ns, timeline_of
+from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY, Unit, workload_of
+from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES, category_of_kernel
+from tracelens_mcp.engine.costs.operands import operands_of
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.naming import module_class
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.view import View
+
+_SHAPES_KEPT = 50
+_NEARLY_ALL = 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedRun:
+    job: Job
+    view: View
+
+    def __post_init__(self) -> None:
+        if not self.view.durations.any():
+            reason = next((n.message for n in self.view.notices if n.code in ("no_gpu_work", "empty_scope")), "")
+            raise TraceLensError("not_available", f"{self.job.path.name} has no GPU time to compare. {reason}".strip())
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        return _facts(self.view, clipped(self.job.path.name))
+
+    def tallies(self, by: Tallied) -> dict[str, Tally]:
+        return _tallies(self.view, by)
+
+    def leaves(self) -> list[Leaf]:
+        return _leaves(self.view)[0]
+
+    def events(self, leaves: list[Leaf]) -> Ints:
+        """The view's events behind some of its leaves."""
+        everything, of_event = _leaves(self.view)
+        wanted = set(leaves)
+        return np.flatnonzero(np.array([leaf in wanted for leaf in everything], np.bool_)[of_event])
+
+    def steady(self) -> Self:
+        if not self.facts.pace.uneven:
+            return self
+        view = self.job.view(dataclasses.replace(self.view.scope, step="steady"))
+        return dataclasses.replace(self, view=view) if view.durations.any() else self
+
+
+@memoised
+def _facts(view: View, name: str) -> Facts:
+    trace, timeline, arch = view.trace, timeline_of(view), arch_for(view)[0]
+    matrix = [unit for unit in workload_of(view).units if unit.category.startswith(MATRIX_CATEGORIES)]
+    serving = [step for index in working_steps(view).tolist() if (step := trace.serving_steps()[index])]
+    tokens = [step.tokens for step in serving if step.tokens]
+    modules = np.unique(trace.host.name[view.gpu.module[view.gpu.module >= 0]]).tolist()
+    return Facts(
+        name=name,
+        format=trace.metadata.format,
+        arch=arch.name if arch else None,
+        world_size=trace.metadata.world_size,
+        scope=view.covered(),
+        total_ns=timeline.span.total,
+        idle_ns=timeline.idle.total,
+        computation_ns=timeline.computation.total,
+        exposed_comm_ns=(timeline.communication - timeline.computation).total,
+        summed_ns=int(view.durations.sum()),
+        launches=len(view),
+        op_share=round(float(view.durations[own_ops(view) >= 0].sum() / view.durations.sum()), 4),
+        stacks=trace.has(HostKind.FRAME),
+        matrix_flops=_total_flops(matrix),
+        matrix_shapes=[
+            (clipped(unit.name), clipped(str(dims)), unit.time_ns)
+            for unit in matrix[:_SHAPES_KEPT]
+            if unit.call and (dims := [each.dims for each in operands_of(unit.call.args) if len(each.dims) > 1])
+        ],
+        modules=sorted({clipped(module_class(trace.names[name])) for name in modules}),
+        phases=sorted({step.phase for step in serving if step.phase}),
+        tokens_per_step=statistics.fmean(tokens) if tokens else None,
+        pace=pace_of(view),
+        notices=view.notices,
+    )
+
+
+def _total_flops(units: list[Unit]) -> float | None:
+    costed = [(unit.time_ns, unit.cost.flops * unit.count) for unit in units if unit.cost and unit.cost.flops]
+    known = costed and sum(time for time, _ in costed) >= _NEARLY_ALL * sum(unit.time_ns for unit in units)
+    return float(sum(flops for _, flops in costed)) if known else None
+
+
+@memoised
+def _by_kernel_category(view: View) -> Labelling:
+    def category(event: int) -> str:
+        if view.computation[event]:
+            return category_of_kernel(view.trace.names[int(view.gpu.name[event])])
+        return MEMCPY if view.copies[event] else COMMUNICATION
+
+    return Labelling.by([view.gpu.name, view.gpu.kind], category)
+
+
+@memoised
+def _tallies(view: View, by: Tallied) -> dict[str, Tally]:
+    calls: Ints
+    if by == "kernel_category":
+        labelling, categories, calls = _by_kernel_category(view), _by_kernel_category(view), np.arange(len(view))
+    else:
+        labelling, categories, calls = GROUPINGS[by](view), by_category(view), counted_calls(view, by)
+    rows = Labelling.by([labelling.of_event], lambda event: clipped(labelling.label(event)))
+    groups = Groups.by(rows.of_event)
+    spreads = samples_of(view).spreads(groups.of_row, len(groups), view.gpu.step, view.durations)
+    columns = zip(
+        [categories.label(event) for event in groups.heaviest(categories.of_event, view.durations).tolist()],
+        groups.count_distinct(calls).tolist(),
+        groups.sum(view.durations).tolist(),
+        [None] * len(groups) if spreads is None else spreads.round().tolist(),
+        strict=True,
+    )
+    return {name: Tally(*values) for name, values in zip(rows.labels, columns, strict=True)}
+
+
+@memoised
+def _leaves(view: View) -> tuple[list[Leaf], Ints]:
+    """And each event's leaf."""
+    (places, place), shapes, workload = places_of(view), shapes_of(view), workload_of(view)
+    kernels, by_name = owners.by_kernel(view), _by_kernel_category(view)
+    has_op = own_ops(view) >= 0
+    starts_call = ~has_op
+    starts_call[Groups.by(owners.owner_calls(view)).first] = True
+    groups = Groups.by(place, shapes.of_event, kernels.of_event, workload.unit_of_event)
+    kernel_names = [clipped(label) for label in kernels.labels]
+    sums = [groups.sum(values).tolist() for values in (starts_call, view.durations, credited_ns(view))]
+    leaves = []
+    for event, launches, calls, time_ns, credited in zip(groups.first, groups.sizes().tolist(), *sums, strict=True):
+        unit = workload.units[index] if (index := int(workload.unit_of_event[event])) >= 0 else None
+        leaves.append(
+            Leaf(
+                places[place[event]],
+                clipped(shapes.label(event)) if has_op[event] else "",
+                kernel_names[kernels.of_event[event]],
+                workload.categories.label(event),
+                by_name.label(event),
+                calls,
+                launches,
+                time_ns,
+                round(credited),
+                *_share_of_cost(unit, time_ns),
+            )
+        )
+    return leaves, groups.of_row
+
+
+def _share_of_cost(unit: Unit | None, time_ns: int) -> tuple[int | None, int | None, str | None]:
+    if unit is None or unit.cost is None or not unit.time_ns:
+        return None, None, None
+    calls, flops = unit.count * time_ns / unit.time_ns, unit.cost.flops
+    return None if flops is None else round(flops * calls), round(unit.cost.bytes * calls), unit.cost.math

@@ -1,0 +1,68 @@
+"""What changed between two runs."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.scope import Covered, Scoped
+from tracelens_mcp.engine.results.top_ops import Grouping
+
+ComparedBy = Literal[Grouping, "tree"]
+Verdict = Literal["slower", "faster", "same"]
+Change = Literal[
+    "new", "gone", "replaced", "more_calls", "fewer_calls", "slower_calls", "faster_calls", "longer", "shorter", "same"
+]
+
+IDLE = "(idle)"
+OVERLAP = "(overlap)"
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class ChangeRow(Model):
+    name: str
+    """Beside the work are (idle), and (overlap): the negative time by which concurrent events were counted twice."""
+    category: str | None
+    change: Change
+    """The larger part of the delta; `replaced` where other ops do the work; `same` within noise."""
+    time_us: Micros
+    reference_time_us: Micros
+    delta_us: Micros
+    """Trace less reference. Unfiltered, all rows add up to total_delta_us."""
+    count: int | Rate | None
+    """Calls, as in top_ops. Per step it may be a fraction."""
+    reference_count: int | Rate | None
+    from_count_us: Micros | None
+    """The part of the delta from more or fewer calls, at the reference's time per call."""
+    from_speed_us: Micros | None
+    """The rest: from slower or faster calls."""
+    noise_us: Micros | None
+    """95% margin of the delta, from the spread between steps. Null with one step, and by tree."""
+    work: str | None = Field(default=None, exclude_if=_is_none)
+    """By tree only: the ops, shapes or kernels that differ."""
+    reference_work: str | None = Field(default=None, exclude_if=_is_none)
+
+
+class Comparison(Scoped, Paged[ChangeRow]):
+    verdict: Verdict
+    """Of the trace. `same` is within noise_us, or within 1%."""
+    total_us: Micros
+    reference_total_us: Micros
+    total_delta_us: Micros
+    """Of the timelines' totals, trace less reference."""
+    total_delta_pct: Percent
+    """Of the reference's total."""
+    noise_us: Micros | None
+    """95% margin of the delta, from the spread between steps. Null where a side has under two steps."""
+    per_step: bool
+    """True where the runs have different numbers of steps: every time and count is then of one step."""
+    steps: int
+    """Steps with GPU work in scope; 0 where none are marked."""
+    reference_steps: int
+    incomplete: list[Literal["trace", "reference"]]
+    """The sides known to have lost events; the warnings say how."""
+    by: ComparedBy
+    reference_scope: Covered
