@@ -45,3 +45,15 @@ def ask(workspace):
         return answer(all_tools()[tool], plain, workspace)
 
     return call
+
+
+@pytest.fixture
+def opened(workspace, tmp_path_factory):
+    """Write a TraceBuilder's trace and open it; gives its Job."""
+
+    def open_built(builder):
+        path = tmp_path_factory.mktemp("trace") / "trace.json"
+        builder.write(path)
+        return workspace.open(path)
+
+    return open_built

@@ -1,5 +1,6 @@
 """The `roofline` tool."""
 
+from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.roofline import Roofline
 from tracelens_mcp.engine.text import cell, escape, percent, table
@@ -19,6 +20,8 @@ _COLUMNS = (
     "tb_per_s",
     "efficiency_pct",
     "ceiling",
+    "predicted_us",
+    "example_id",
 )
 
 
@@ -27,24 +30,40 @@ class RooflineArguments(PagedArguments, CostedArguments):
     """Only this category (gemm, sdpa_fwd, conv_fwd...)."""
     name: str | None = None
     """Only ops with this name, or part of it."""
+    plot: bool = False
+    """Also draw the rows."""
 
 
 def run(arguments: RooflineArguments, workspace: Workspace) -> Roofline:
     from tracelens_mcp.engine.analyses.roofline import roofline
 
-    arch = arguments.given_arch(workspace)
-    return roofline(arguments.view(workspace), arch, arguments.page, category=arguments.category, name=arguments.name)
+    arch, view = arguments.given_arch(workspace), arguments.view(workspace)
+    result = roofline(view, arch, arguments.page, category=arguments.category, name=arguments.name)
+    if arguments.plot:
+        from tracelens_mcp.engine.analyses.gpu_model import arch_for
+        from tracelens_mcp.engine.outputs.plots.breakdown import category_colours
+        from tracelens_mcp.engine.outputs.plots.roofline import roofline_png
+        from tracelens_mcp.engine.outputs.plots.saving import save_picture
+
+        if png := roofline_png(result.rows, arch_for(view, arch)[0], category_colours(view)):
+            result.plot_path = save_picture("roofline", png, result.warnings)
+        else:
+            result.warnings.append(
+                Notice("nothing_to_plot", "No row has both FLOPs and bytes to draw.")
+            )
+    return result
 
 
 def render(result: Roofline) -> str:
     heading = (
         f"Roofline of {result.scope.describe()} against {escape(result.arch or 'an unknown GPU')}. Cost models cover "
         f"{percent(result.coverage_pct)} of compute-kernel time ({percent(result.specific_coverage_pct)} without the "
-        f"bytes-only fallback). FLOPs of all rows: {cell(result.total_flops)}. flops and bytes are per call."
+        f"bytes-only fallback). FLOPs of all rows: {cell(result.total_flops)}. flops, bytes and predicted_us are per call."
     )
     rows = table(_COLUMNS, ([getattr(row, name) for name in _COLUMNS] for row in result.rows))
     assumed = "".join(f"\n- {escape(assumption)}" for assumption in result.assumptions)
-    return f"{heading}\n\n{rows}" + (f"\n\nAssumptions:{assumed}" if assumed else "")
+    picture = f"\n\nPicture: {escape(result.plot_path)}" if result.plot_path else ""
+    return f"{heading}\n\n{rows}" + (f"\n\nAssumptions:{assumed}" if assumed else "") + picture
 
 
 TOOL = Tool(

@@ -10,12 +10,14 @@ from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.outputs.plots import canvas
 from tracelens_mcp.engine.results.roofline import RooflineRow
+from tracelens_mcp.engine.trace.columns import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_POINTS = 60
 MAX_CEILINGS = 3
+MAX_RANGE = 1e5  # ops on a few elements would stretch the axis until the rest is unreadable
 
 
 def roofline_png(rows: Sequence[RooflineRow], arch: Arch | None, colours: Mapping[str, str]) -> bytes | None:
@@ -23,6 +25,8 @@ def roofline_png(rows: Sequence[RooflineRow], arch: Arch | None, colours: Mappin
     points = [row for row in rows if row.intensity and row.tflops][:MAX_POINTS]
     if not points:
         return None
+    floor = max(row.tflops or 0 for row in points) / MAX_RANGE
+    points = [row for row in points if (row.tflops or 0) >= floor]
     longest = max(row.time_us for row in points)
     intensities = [row.intensity for row in points if row.intensity]
     x = np.geomspace(min(intensities) / 3, max(3 * max(intensities), 1000), 200)
@@ -54,13 +58,13 @@ def roofline_png(rows: Sequence[RooflineRow], arch: Arch | None, colours: Mappin
     return canvas.png(draw, 4, right=0.76)
 
 
-def _draw_ceilings(axes: "Axes", x: Sequence[float] | np.ndarray, points: Sequence[RooflineRow], arch: Arch) -> None:
+def _draw_ceilings(axes: "Axes", x: Floats, points: Sequence[RooflineRow], arch: Arch) -> None:
     times = Counter[str]()
     for row in points:
         if row.math:
             times[row.math] += round(row.time_us * 1000)
     ceilings = {ceiling.tflops: math for math, _ in times.most_common()[::-1] if (ceiling := arch.ceiling(math))}
     for (tflops, math), style in zip(list(ceilings.items())[::-1][:MAX_CEILINGS], ("-", "--", ":"), strict=False):
-        roof = np.minimum(np.asarray(x) * arch.bandwidth_gb_per_s / 1000, tflops)
+        roof = np.minimum(x * arch.bandwidth_gb_per_s / 1000, tflops)
         axes.plot(x, roof, style, color="black", linewidth=1, label=f"{math}: {tflops:g} TFLOPS")
     axes.plot([], [], " ", label=f"slope: {arch.bandwidth_gb_per_s / 1000:g} TB/s")

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: demo test lint test-torch test-lowest check-wheel docs lock benchmark clean
+
+demo: $(VENV)/.installed  ## Drive the server with an MCP client; TRACE=path analyses your own trace
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n auto
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_docs.py --check
+
+test-torch: $(VENV)/.installed-dev  ## FLOP formulas, replay scripts and the microbenchmark against PyTorch, on the CPU
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install --quiet torch
+	$(BIN)/python -m pytest -q -m torch
+
+test-lowest: $(VENV)/.installed-dev  ## The tests, on the oldest release of each dependency that pyproject.toml allows
+	$(BIN)/python scripts/test_lowest.py
+
+check-wheel: $(VENV)/.installed-dev
+	$(BIN)/python scripts/check_wheel.py
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python scripts/generate_docs.py
+
+lock: $(VENV)/.installed-dev
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		--output-file requirements.lock pyproject.toml
+
+benchmark: $(VENV)/.installed-dev  ## TRACE=path; run it with nothing else on the machine
+	$(BIN)/python -m benchmarks.analyze "$(TRACE)"
+
+clean:
+	rm -rf $(VENV) demo-output
+
+$(VENV)/.installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,109 @@
+"""Time and memory of the main job on one trace, as ratios to json.load of the same file.
+
+python -m benchmarks.analyze TRACE [--no-baseline] [--hta PYTHON]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from mcp import Client, StdioServerParameters
+
+SERVER = [sys.executable, "-m", "tracelens_mcp"]
+JSON_LOAD = """
+import gzip, json, sys, time
+started = time.perf_counter()
+document = json.load((gzip.open if sys.argv[1].endswith(".gz") else open)(sys.argv[1], "rb"))
+print(time.perf_counter() - started)
+"""
+HTA = """
+import os, sys
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_files={0: sys.argv[1]}, trace_dir=os.path.dirname(sys.argv[1]))
+analysis.get_temporal_breakdown(visualize=False)
+analysis.get_gpu_kernel_breakdown(visualize=False)
+"""
+WARM_CALLS = [
+    *(("top_ops", {"by": by}) for by in ("op", "category", "shape", "kernel", "module", "source")),
+    *((tool, {}) for tool in ("timeline_breakdown", "roofline", "idle_gaps", "launches", "steps", "findings")),
+]
+
+
+def tree_mb(root: psutil.Process) -> float:
+    """Shared pages count once where the system can tell."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total / 1e6
+
+
+def timed(words: Sequence[object], cache: Path, sampling: bool = False) -> tuple[float, float]:
+    """Seconds and, when `sampling`, peak MB. Sampling takes a core, so time is measured without it."""
+    started, peak = time.perf_counter(), 0.0
+    environment = os.environ | {"TRACELENS_CACHE_DIR": str(cache)}
+    process = psutil.Popen(list(map(str, words)), env=environment, stdout=subprocess.DEVNULL)
+    while sampling and process.poll() is None:
+        peak = max(peak, tree_mb(process))
+        time.sleep(0.02)
+    if process.wait():
+        sys.exit(f"{words[0]} failed")
+    return time.perf_counter() - started, peak
+
+
+async def served(trace: Path, cache: Path) -> dict[str, float]:
+    environment = os.environ | {"TRACELENS_CACHE_DIR": str(cache)}
+    started = time.perf_counter()
+    async with Client(StdioServerParameters(command=SERVER[0], args=SERVER[1:], env=environment)) as client:
+        await client.list_tools()
+        figures = {"start to tools/list": time.perf_counter() - started}
+        seconds = []
+        for tool, arguments in [("top_ops", {}), *WARM_CALLS]:
+            started = time.perf_counter()
+            if (await client.call_tool(tool, {"trace": str(trace), **arguments})).is_error:
+                sys.exit(f"{tool} failed")
+            seconds.append(time.perf_counter() - started)
+    return figures | {
+        "first answer from the disk cache": seconds[0],
+        "median tool call": statistics.median(seconds[1:]),
+        "slowest tool call": max(seconds[1:]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--no-baseline", action="store_true", help="skip json.load, which needs 6 × the JSON's size")
+    parser.add_argument("--hta", metavar="PYTHON", help="an interpreter that has HolisticTraceAnalysis, to time it too")
+    options = parser.parse_args()
+    trace = options.trace.resolve()
+    baseline = None if options.no_baseline else float(subprocess.check_output([sys.executable, "-c", JSON_LOAD, trace]))
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        analyze = [*SERVER, "analyze", trace, "-o", scratch / "report"]
+        peaks = {"cold analyze": timed(analyze, scratch / "sampled", sampling=True)[1]}
+        figures = {"cold analyze": min(timed(analyze, scratch / f"cache{run}")[0] for run in range(2))}
+        figures |= asyncio.run(served(trace, scratch / "cache0"))
+        if options.hta:
+            hta = [options.hta, "-c", HTA, trace]
+            figures["HolisticTraceAnalysis"] = timed(hta, scratch)[0]
+            peaks["HolisticTraceAnalysis"] = timed(hta, scratch, sampling=True)[1]
+    if baseline:
+        print(f"{'json.load':34} {baseline:8.3f} s")
+    for name, seconds in figures.items():
+        ratio = f"{seconds / baseline:8.4f} × json.load" if baseline else ""
+        print(f"{name:34} {seconds:8.3f} s {ratio}" + (f"  peak {peaks[name]:.0f} MB" if name in peaks else ""))
+
+
+if __name__ == "__main__":
+    main()

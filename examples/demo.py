@@ -1,0 +1,65 @@
+"""Start the server, ask it about a trace as an MCP client would, and leave a report in demo-output/.
+
+The trace is the first argument, else $TRACE, else a synthetic training run with planted faults.
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from mcp import Client, StdioServerParameters
+from mcp.types import TextContent
+
+from tracelens_mcp.synthetic import transformer_training
+
+OUTPUT = Path("demo-output").resolve()
+
+
+class ToolFailedError(Exception):
+    pass
+
+
+def synthetic_trace() -> Path:
+    OUTPUT.mkdir(exist_ok=True)
+    path = OUTPUT / "synthetic_transformer.json.gz"
+    run = transformer_training(
+        unfused_attention=True, unaligned_vocabulary=True, item_sync=True, slow_dataloader_us=8000
+    )
+    run.write(path)
+    print(f"No TRACE given, so this is a synthetic one with planted faults: {path}")
+    return path
+
+
+async def ask(client: Client, tool: str, **arguments: Any) -> dict[str, Any]:
+    print(f"\n=== {tool}\n")
+    while True:
+        reply = await client.call_tool(tool, arguments)
+        text = "\n".join(block.text for block in reply.content if isinstance(block, TextContent))
+        if not reply.is_error:
+            print(text)
+            return dict(reply.structured_content)
+        if not text.startswith("still_loading"):
+            raise ToolFailedError(text)
+
+
+async def demo(trace: Path) -> int:
+    server = StdioServerParameters(command=sys.executable, args=["-m", "tracelens_mcp"], env=dict(os.environ))
+    async with Client(server) as client:
+        try:
+            trace_id = (await ask(client, "load_trace", path=str(trace)))["trace"]
+            await ask(client, "timeline_breakdown", trace=trace_id)
+            await ask(client, "top_ops", trace=trace_id, by="category", limit=5)
+            await ask(client, "findings", trace=trace_id, limit=3)
+            report = await ask(client, "write_analysis", trace=trace_id, output_dir=str(OUTPUT))
+        except ToolFailedError as error:
+            print(error, file=sys.stderr)
+            return 2
+    print(f"\nThe report is {report['path']}")
+    return 0
+
+
+if __name__ == "__main__":
+    given = sys.argv[1] if sys.argv[1:] else os.environ.get("TRACE")
+    sys.exit(asyncio.run(demo(Path(given).expanduser().resolve() if given else synthetic_trace())))

@@ -1,0 +1,43 @@
+"""Build the wheel, and run the main job from it outside the checkout: installed by pip, and through uvx."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SAMPLE = ROOT / "examples" / "traces" / "transformer_h200.json.gz"
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+
+def output_of(*words: object, cwd: Path) -> str:
+    return subprocess.run(list(map(str, words)), cwd=cwd, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+
+
+def check(label: str, program: list[object], home: Path) -> None:
+    written = json.loads(output_of(*program, "analyze", SAMPLE, "-o", home / label, "--json", cwd=home))
+    if "H200 Standalone Analysis" not in Path(written["path"]).read_text(encoding="utf-8") or not written["findings"]:
+        sys.exit(f"{label}: the report lacks the GPU's name or findings; is arch/ in the wheel?")
+    output_of(*program, "skills", "install", "--dir", home / label / "skills", cwd=home)
+    if len(list((home / label / "skills").glob("*/SKILL.md"))) != len(list((ROOT / "prompts").glob("*.md"))):
+        sys.exit(f"{label}: some of prompts/ is not in the wheel")
+    print(f"{label}: the main job runs, with arch/ and prompts/")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        home = Path(folder)
+        output_of(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", home, ROOT, cwd=home)
+        wheel = next(home.glob("*.whl"))
+        venv.create(home / "env", with_pip=True)
+        installed = home / "env" / SCRIPTS.name
+        output_of(installed / "python", "-m", "pip", "install", "--quiet", wheel, cwd=home)
+        check("pip", [installed / "tracelens-mcp"], home)
+        check("uvx", [SCRIPTS / "uvx", "--quiet", "--python", sys.executable, "--from", wheel, "tracelens-mcp"], home)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+from collections import Counter
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracelens_mcp.engine.trace.arrays import Groups, first_match, occurrence
+
+keys = st.one_of(st.integers(-2, 3), st.sampled_from([2**62, -(2**62)]))
+
+
+@given(st.lists(st.tuples(keys, keys, st.integers(0, 2**55))))
+def test_groups_agree_with_a_dictionary(rows):
+    first, second, weight = np.array(rows, np.int64).reshape(-1, 3).T
+    expected = Counter()
+    for a, b, value in rows:
+        expected[a, b] += value
+
+    groups = Groups.by(first, second)
+
+    assert [rows[row][:2] for row in groups.first] == sorted(expected)
+    assert groups.sum(weight).tolist() == [expected[key] for key in sorted(expected)]
+    assert [list(each) for each in groups.members()] == [
+        [at for at, row in enumerate(rows) if row[:2] == key] for key in sorted(expected)
+    ]
+
+
+def test_the_heaviest_value_goes_by_its_sum_and_not_its_largest_row():
+    groups = Groups.by(np.array([0, 0, 0, 1]))
+    assert groups.heaviest(np.array([7, 8, 8, 9]), np.array([5, 3, 3, 1])).tolist() == [1, 3]
+    assert groups.count_distinct(np.array([7, 8, 8, 9])).tolist() == [2, 1]
+
+
+def test_matching_and_counting_repeats():
+    assert first_match(np.array([5, 3, 5]), np.array([5, 4, 3, 9])).tolist() == [0, -1, 1, -1]
+    assert occurrence(np.array([5, 3, 5, 5])).tolist() == [0, 0, 1, 2]

@@ -1,0 +1,101 @@
+import pytest
+
+from tracelens_mcp.synthetic import TraceBuilder, tensor
+
+
+def names_at(trace, rows):
+    return [trace.host_name(row) if row >= 0 else None for row in rows.tolist()]
+
+
+def codes(trace):
+    return {notice.code for notice in trace.notices()}
+
+
+def test_a_kernel_belongs_to_the_innermost_op_and_the_innermost_frame_of_the_model(opened):
+    b = TraceBuilder()
+    with b.frame("model.py", 7, "forward"), b.module("Linear_0"), b.frame("torch/nn/linear.py", 1, "forward"):
+        with b.op("aten::linear"), b.op("aten::mm"):
+            b.kernel("gemm", 10)
+        b.kernel("loose", 10)
+
+    trace = opened(b).trace()
+
+    assert names_at(trace, trace.gpu.op) == ["aten::mm", None]
+    assert names_at(trace, trace.gpu.module) == ["Linear_0", "Linear_0"]
+    assert names_at(trace, trace.gpu.source) == ["model.py(7): forward"] * 2
+    assert codes(trace) == set()
+
+
+@pytest.mark.parametrize("flows", [True, False])
+def test_backward_work_takes_the_place_of_its_forward_op(opened, flows):
+    b = TraceBuilder(flows=flows)
+    forwards = []
+    with b.step(4):
+        for layer in range(2):
+            with b.module(f"Linear_{layer}"), b.frame("m.py", layer, "f"), b.op("aten::mm", tensor([2, 2])) as op:
+                b.kernel("gemm", 10)
+            forwards.append(op)
+        with b.annotation("backward"):
+            for op in reversed(forwards):
+                with b.backward(op, "MmBackward0"), b.op("aten::mm"):
+                    b.kernel("gemm", 10)
+            b.work(1)
+
+    trace = opened(b).trace()
+
+    assert trace.gpu.backward.tolist() == [False, False, True, True]
+    assert names_at(trace, trace.gpu.module) == ["Linear_0", "Linear_1", "Linear_1", "Linear_0"]
+    assert names_at(trace, trace.gpu.source) == ["m.py(0): f", "m.py(1): f", "m.py(1): f", "m.py(0): f"]
+    assert names_at(trace, trace.gpu.annotation)[2:] == ["backward", "backward"]
+    assert trace.host.forward[trace.gpu.op[2:]].tolist() == trace.gpu.op[1::-1].tolist()
+    assert trace.steps.number[trace.gpu.step].tolist() == [4] * 4
+
+
+def test_work_queued_before_recording_is_early_only_if_it_is_over_in_time(opened):
+    b = TraceBuilder()
+    b.early_kernel("over", 20)
+    b.early_kernel("still running", 100)
+    b.work(50)
+    b.kernel("first", 10, stream=9)
+
+    trace = opened(b).trace()
+
+    assert trace.gpu.early.tolist() == [True, False, False]
+    assert codes(trace) == {"early_events", "unlinked_events"}
+
+
+def test_an_end_stamped_seconds_late_is_clipped_and_a_small_overlap_is_not(opened):
+    b = TraceBuilder()
+    for start, length in ((100, 2_000_000), (200, 103), (300, 50), (400, 50)):
+        b.kernel("k", length, at=start)
+
+    trace = opened(b).trace()
+
+    assert ((trace.gpu.end - trace.gpu.start) // 1000).tolist() == [100, 103, 50, 50]
+    assert codes(trace) == {"clipped_durations"}
+
+
+def test_a_launch_whose_kernel_was_dropped_is_counted(opened):
+    b = TraceBuilder()
+    b.kernel("kept", 10)
+    b.spans.remove(b.kernel("dropped", 10))
+
+    (notice,) = opened(b).trace().notices()
+
+    assert (notice.code, notice.message[:21]) == ("missing_gpu_records", "1 kernel launch call ")
+
+
+def test_two_kernels_of_one_ordinary_launch_are_warned_about_and_a_graph_asks_for_its_capture(opened):
+    shared, graph = TraceBuilder(), TraceBuilder()
+    shared.kernel("b", 10).args["correlation"] = shared.kernel("a", 10).args["correlation"]
+    graph.graph_launch([("a", 10), ("b", 10)])
+
+    assert "shared_launch_id" in codes(opened(shared).trace())
+    assert codes(opened(graph).trace()) == {"graph_without_capture"}
+
+
+def test_a_grid_in_work_items_is_given_in_blocks(opened):
+    b = TraceBuilder(gpu="MI300X")
+    b.kernel("k", 10, grid=[73728, 1, 1], block=[256, 1, 1], api="hipExtModuleLaunchKernel")
+
+    assert opened(b).trace().launch_shape(0).grid == [288, 1, 1]
