@@ -48,9 +48,7 @@ def run(arguments: RooflineArguments, workspace: Workspace) -> Roofline:
         if png := roofline_png(result.rows, arch_for(view, arch)[0], category_colours(view)):
             result.plot_path = save_picture("roofline", png, result.warnings)
         else:
-            result.warnings.append(
-                Notice("nothing_to_plot", "No row has both FLOPs and bytes to draw.")
-            )
+            result.warnings.append(Notice("nothing_to_plot", "No row has both FLOPs and bytes to draw."))
     return result
 
 

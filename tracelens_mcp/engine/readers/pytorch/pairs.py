@@ -19,9 +19,9 @@ FIRST_MARK = NO_TIME + 1
 class Marks(Table):
     """Begins and ends in file order."""
 
-    lane: Ints = column(np.int32)  # noqa: RUF009
-    name: Ints = column(np.int32)  # noqa: RUF009
-    time: Ints = column(np.int64)  # noqa: RUF009
+    lane: Ints = column(np.int32)
+    name: Ints = column(np.int32)
+    time: Ints = column(np.int64)
 
 
 def paired_ends(marks: Marks, lanes: Sequence[Lane]) -> Ints:

@@ -1,7 +1,5 @@
 """What rocprofv3's outputs share: their kinds of record, and how each maps to the tables."""
 
-# ruff: noqa: RUF009 - `column` returns a dataclass field
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

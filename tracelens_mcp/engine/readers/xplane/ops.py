@@ -1,7 +1,5 @@
 """The HLO instruction behind each GPU event."""
 
-# ruff: noqa: RUF009 - `column` returns a dataclass field
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
