@@ -5,6 +5,7 @@ from tracelens_mcp.engine.hardware.catalog import recognise
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.load_trace import DeviceInfo, LoadedTrace, Recorded
 from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.summary import Summary, summarise
 
 MAX_DEVICES = 32
 MAX_RANKS_LISTED = 1024
@@ -14,9 +15,10 @@ def describe_job(job: Job) -> LoadedTrace:
     summaries, trace = [part.summary for part in job.parts], job.trace()
     devices = {(device.id, device.name): device for each in summaries for device in each.metadata.devices}
     sizes = [each.copy_bytes for each in summaries]
-    joined = int((trace.joined_to_capture() & trace.gpu.in_graph).sum())
-    in_graphs = int(trace.gpu.in_graph.sum())
-    warnings = [*job.notices, *trace.notices(), *_other_ranks_notices(job, trace.notices())]
+    in_graphs = sum(each.graph_event_count for each in summaries)
+    joined, contents, join_notices = _joins(job)
+    contents += summaries
+    warnings = [*job.notices, *trace.notices(), *_other_ranks_notices(job, trace.notices(), join_notices)]
     if len(job.ranks) > MAX_RANKS_LISTED:
         warnings.append(
             Notice("ranks_cut", f"`ranks` lists the first {MAX_RANKS_LISTED} of {shorten(runs(job.ranks))}.")
@@ -44,10 +46,10 @@ def describe_job(job: Job) -> LoadedTrace:
         execution_mode="graph+capture" if joined else "graph" if in_graphs else "eager",
         graph_joined_pct=100 * joined / in_graphs if job.capture and in_graphs else None,
         recorded=Recorded(
-            ops=joined > 0 or any(each.has_ops for each in summaries),
-            shapes=any(each.has_shapes for each in summaries),
-            stacks=any(each.has_stacks for each in summaries),
-            modules=any(each.has_modules for each in summaries),
+            ops=any(each.has_ops for each in contents),
+            shapes=any(each.has_shapes for each in contents),
+            stacks=any(each.has_stacks for each in contents),
+            modules=any(each.has_modules for each in contents),
             memory=any(each.has_memory for each in summaries),
         ),
         warnings=warnings,
@@ -55,11 +57,22 @@ def describe_job(job: Job) -> LoadedTrace:
     )
 
 
-def _other_ranks_notices(job: Job, shown: list[Notice]) -> list[Notice]:
+def _joins(job: Job) -> tuple[int, list[Summary], dict[int | None, tuple[Notice, ...]]]:
+    """Over all ranks: the graph events joined to the capture, and what each rank then holds and warns of."""
+    joined, summaries, notices = 0, [], {}
+    for part in job.parts if job.capture else ():
+        trace = job.trace(part.rank)
+        joined += int(trace.gpu.joined.sum())
+        summaries.append(summarise(trace))
+        notices[part.rank] = trace.metadata.notices
+    return joined, summaries, notices
+
+
+def _other_ranks_notices(job: Job, shown: list[Notice], joined: dict[int | None, tuple[Notice, ...]]) -> list[Notice]:
     """One for each kind of trouble that the first rank does not have."""
     by_code: dict[str, list[tuple[int, Notice]]] = {}
     for part in job.parts[1:]:
-        for notice in part.summary.metadata.notices:
+        for notice in joined.get(part.rank, part.summary.metadata.notices):
             by_code.setdefault(notice.code, []).append((part.rank or 0, notice))
     return [
         Notice(code, f"On rank {shorten(runs(rank for rank, _ in found))}. The first of them: {found[0][1].message}")

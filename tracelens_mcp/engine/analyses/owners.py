@@ -41,8 +41,10 @@ class Labelling:
 
 @memoised
 def owner_rows(view: View) -> Ints:
-    """The host span that owns each event: its op, else its graph launch. With no ops recorded, its marker."""
+    """The host span that owns each event: its op, else a bare graph's launch. With no ops recorded, its marker."""
     gpu = view.gpu
+    if view.trace.gpu.joined.any():
+        return np.where(gpu.in_graph & ~gpu.joined, NONE, gpu.op)
     if view.trace.has(HostKind.OP):
         return np.where((gpu.op < 0) & gpu.in_graph, gpu.launch, gpu.op)
     is_step = np.isin(gpu.annotation, view.trace.steps.span)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.parsing import Source
@@ -50,8 +51,12 @@ def assign_ranks(parts: Sequence[Part]) -> list[Part]:
 
 
 def _by_file_name(part: Part) -> Part:
-    found = _RANK_IN_NAME.search(part.source.path.name)
-    return dataclasses.replace(part, rank=int(found[1])) if found else part
+    return dataclasses.replace(part, rank=rank_in_name(part.source.path))
+
+
+def rank_in_name(file: Path) -> int | None:
+    found = _RANK_IN_NAME.search(file.name)
+    return int(found[1]) if found else None
 
 
 def missing_rank_notices(parts: Sequence[Part], world_size: int | None) -> list[Notice]:

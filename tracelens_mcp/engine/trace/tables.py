@@ -69,7 +69,7 @@ class HostSpans(Table):
     # Set by linking:
     parent: Ints = column(np.int32)  # the innermost span that encloses this one
     forward: Ints = column(np.int32)  # of an op in a backward pass: the forward op that it differentiates
-    captured: Mask = column(np.bool_, absent=False)  # taken from a graph capture: its times are not this run's
+    captured: Mask = column(np.bool_, absent=False)  # taken from a graph capture: it ends before time 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +97,7 @@ class GpuEvents(Table):
     step: Ints = column(np.int32)  # row of Steps
     early: Mask = column(np.bool_, absent=False)  # queued before recording began; analyses leave it out
     in_graph: Mask = column(np.bool_, absent=False)
+    joined: Mask = column(np.bool_, absent=False)  # paired with a launch in a graph capture, whose op and places it has
     backward: Mask = column(np.bool_, absent=False)
     communication: Mask = column(np.bool_, absent=False)
 
@@ -145,6 +146,7 @@ class Steps(Table):
 
     number: Ints = column(np.int64)  # as users name it: ProfilerStep's N, else counted from 0
     span: Ints = column(np.int32)  # its annotation's row of HostSpans
+    graph_tokens: Ints = column(np.int64)  # that its graphs were captured for, where a capture says
 
 
 @dataclass(frozen=True)

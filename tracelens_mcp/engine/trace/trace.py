@@ -9,15 +9,19 @@ import numpy as np
 import orjson
 
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.nesting import Layer
 from tracelens_mcp.engine.trace.step_names import ServingStep, parse_serving_step
+from tracelens_mcp.engine.trace.steps import step_at
 from tracelens_mcp.engine.trace.tables import Device, GpuKind, HostKind, Recording
 
 # These take a grid in work-items; every other launch, in blocks.
 _WORK_ITEM_LAUNCHES = ("hipExtModuleLaunchKernel", "hipHccModuleLaunchKernel")
+_RECORD_SERVER = "vLLM: --profiler-config.capture_torch_profiler True; SGLang: --enable-profile-cuda-graph"
+_RECORD_SCRIPT = "torch.profiler around torch.cuda.graph, with record_shapes=True and with_stack=True"
 
 
 @dataclass(frozen=True)
@@ -110,15 +114,29 @@ class Trace:
 
     @memoised
     def serving_steps(self) -> list[ServingStep | None]:
-        """What each step's annotation says of its batch; None for a training step."""
-        return [parse_serving_step(self.host_name(span)) for span in self.steps.span.tolist()]
+        """What each step's most detailed annotation says of its batch; None for a training step."""
+        steps = [parse_serving_step(self.host_name(span)) for span in self.steps.span.tolist()]
+        if not any(steps):
+            return steps
+        rows = np.flatnonzero((self.host.kind == HostKind.ANNOTATION) & ~self.host.captured)
+        rows = np.setdiff1d(rows[named(self.names, self.host.name[rows], parse_serving_step)], self.steps.span)
+        for row, at in zip(rows.tolist(), step_at(self.host, self.steps, self.host.start[rows]).tolist(), strict=True):
+            inner, outer = parse_serving_step(self.host_name(row)), steps[at]
+            if inner and outer and len(inner.statistics) > len(outer.statistics):
+                steps[at] = inner
+        return steps
 
     def launch_shape(self, row: int) -> LaunchShape:
         """A kernel's grid and block, from its own record or else its launch's."""
-        launch = int(self.gpu.launch[row])
-        args = self.gpu_args(row)
+        launch, args = int(self.gpu.launch[row]), self.gpu_args(row)
         if "grid" not in args and launch >= 0 and not self.gpu.in_graph[row]:
             args = self.host_args(launch)
+        return self._shape(args, launch)
+
+    def shape_in_launch(self, launch: int) -> LaunchShape:
+        return self._shape(self.host_args(launch), launch)
+
+    def _shape(self, args: Mapping[str, Any], launch: int) -> LaunchShape:
         grid, block = _dimensions(args.get("grid")), _dimensions(args.get("block"))
         in_work_items = (
             self.metadata.format == "pytorch" and launch >= 0 and self.host_name(launch) in _WORK_ITEM_LAUNCHES
@@ -130,19 +148,21 @@ class Trace:
     @memoised
     def notices(self) -> list[Notice]:
         """What weakens any answer about this trace."""
-        blind = self.gpu.in_graph & (self.gpu.kind == GpuKind.KERNEL) & ~self.joined_to_capture()
-        if not blind.any() or self.metadata.format != "pytorch":
+        blind = self.gpu.in_graph & (self.gpu.kind == GpuKind.KERNEL) & ~self.gpu.joined
+        tried = any(notice.code.startswith("capture_") for notice in self.metadata.notices)
+        if not blind.any() or tried or self.metadata.format != "pytorch":
             return list(self.metadata.notices)
         durations = np.where(self.gpu.early, 0, self.gpu.end - self.gpu.start)
         message = (
             f"{int(blind.sum()):,} kernels ({100 * durations[blind].sum() / max(durations.sum(), 1):.1f}% of GPU time) "
-            "were replayed from a graph, so they have no ops, shapes or rooflines. Profile the graph capture too, "
-            "and pass it as `capture`."
+            "were replayed from a graph, so they have no ops, shapes, source lines or rooflines. To get those, record "
+            f"the graph capture ({_RECORD_SERVER if any(self.serving_steps()) else _RECORD_SCRIPT}) and pass it as "
+            "`capture`."
         )
         return [*self.metadata.notices, Notice("graph_without_capture", message)]
 
     def joined_to_capture(self) -> Mask:
-        return lookup(self.host.captured, self.gpu.op, False)
+        return self.gpu.joined
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from tracelens_mcp.engine.readers.kernel_names import kernel_name
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans
 
@@ -34,8 +35,8 @@ def tidy_names(host: HostSpans, gpu: GpuEvents, pool: Iterable[object]) -> tuple
 
     name = np.empty_like(host.name)
     name[is_frame] = renumbered(host.name[is_frame], _frame_name)
-    name[~is_frame] = renumbered(host.name[~is_frame], str)
-    return host.replace(kind=kind, name=name), gpu.replace(name=renumbered(gpu.name, str)), list(names)
+    name[~is_frame] = renumbered(host.name[~is_frame], _span_name)
+    return host.replace(kind=kind, name=name), gpu.replace(name=renumbered(gpu.name, kernel_name)), list(names)
 
 
 def tidy_blobs(host: HostSpans, gpu: GpuEvents, written: Sequence[bytes]) -> tuple[HostSpans, GpuEvents, list[bytes]]:
@@ -58,6 +59,11 @@ def _starts_with(written: list[str], among: Ints, prefix: str | tuple[str, ...])
     found = np.zeros(len(written), np.bool_)
     found[[index for index in _used(among, len(written)) if written[index].startswith(prefix)]] = True
     return found
+
+
+def _span_name(name: str) -> str:
+    """SGLang's shape discovery numbers the functions that it wraps, differently in each run."""
+    return re.sub(r"_\d+$", "", name) if name.startswith("sglang_profiler::") else name
 
 
 def _frame_name(name: str) -> str:
