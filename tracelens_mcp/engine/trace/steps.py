@@ -5,12 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.compilation import compilation_rows
+from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.step_names import PROFILER_STEP, parse_serving_step
 from tracelens_mcp.engine.trace.tables import HostKind, HostSpans, Recording, Steps
 
 WARM_UP_FACTOR = 1.2  # a leading step this much slower than the median is still warming up
 PARTIAL_SHARE = 0.5  # a first or last step with under this share of the usual events was cut by the recording
+COMPILING_SHARE = 0.1  # a step that compiles for more of its time than this is not steady, wherever it lies
+LOAD_SLACK = 0.1  # a server is at full load within this share of its most requests; twice that in a short run
+LONG_RUN_STEPS = 32
+LULL_STEPS = 6  # this many lighter steps in a row end a stretch at full load
 
 
 def find_steps(host: HostSpans, names: list[str]) -> Steps:
@@ -57,17 +63,43 @@ def step_times(recording: Recording, device: int | None) -> StepTimes:
     return StepTimes(start, end, np.bincount(gpu.step[owned], minlength=len(spans)))
 
 
+def whole_steps(times: StepTimes) -> Mask:
+    """The steps that the recording did not cut: they have GPU work, and at either end a usual amount of it."""
+    whole = np.ones(len(times.events), np.bool_)
+    if len(whole) < 2:
+        return whole
+    usual_events = np.sort(times.events)[(len(whole) - 1) // 2] or times.events.max()
+    whole[[0, -1]] = times.events[[0, -1]] >= PARTIAL_SHARE * usual_events
+    whole &= (times.events > 0) | (usual_events == 0)
+    return whole
+
+
 def steady_steps(recording: Recording, device: int | None) -> Mask:
-    """The steps left after those cut by the recording and the slow ones at its start."""
+    """Of a training run, the whole steps after warm-up. Of a server, the longest stretch at full load."""
     times = step_times(recording, device)
-    steady = np.ones(len(times.events), np.bool_)
-    if len(steady) < 2:
-        return steady
-    usual_events = np.sort(times.events)[len(steady) // 2] or times.events.max()
-    steady[[0, -1]] = times.events[[0, -1]] >= PARTIAL_SHARE * usual_events
-    steady &= (times.events > 0) | (usual_events == 0)
-    durations = times.end - times.start
+    if len(times.events) < 2:
+        return np.ones(len(times.events), np.bool_)
+    names = recording.host.name[recording.steps.span].tolist()
+    batches = [parse_serving_step(recording.names[name]) for name in names]
+    if any(batches):  # a prefill step is slow for good reason, so time says nothing here
+        return _at_full_load(np.array([(batch and batch.requests) or 0 for batch in batches]))
+    steady, durations = whole_steps(times), times.end - times.start
+    rows = compilation_rows(recording)
+    compiling = Intervals.union(recording.host.start[rows], recording.host.end[rows]).overlap(times.start, times.end)
+    if (compiled := steady & (compiling <= COMPILING_SHARE * durations)).any():
+        steady = compiled
     usual = np.sort(durations[steady])[(steady.sum() - 1) // 2]
     settled = np.flatnonzero(steady & (durations <= WARM_UP_FACTOR * usual))[0]
     steady[:settled] = False
+    return steady
+
+
+def _at_full_load(requests: Ints) -> Mask:
+    peak = int(requests.max())
+    slack = max(1, (LOAD_SLACK if len(requests) >= LONG_RUN_STEPS else 2 * LOAD_SLACK) * peak)
+    near = np.flatnonzero(requests >= peak - slack)
+    longest = max(np.split(near, np.flatnonzero(np.diff(near) > LULL_STEPS) + 1), key=len)
+    stretch = longest if len(longest) >= LULL_STEPS else near
+    steady = np.zeros(len(requests), np.bool_)
+    steady[stretch[0] : stretch[-1] + 1] = True
     return steady

@@ -1,0 +1,63 @@
+"""Splits any stretch of time by what a rank's launching threads were doing."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.host_time.threads import on_launching_threads, time_of, waits_of
+from tracelens_mcp.engine.analyses.host_time.warm_up import repeated_allocations, warm_up_rows
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.trace import Trace
+
+Activity = Literal["warm_up", "profiler", "input_pipeline", "allocation", "sync", "host", "unknown"]
+Label = TypeVar("Label")
+
+_INPUT_FRAME = re.compile(r"data_?loader\.py\(\d+\): (__next__|__iter__|_next_data)$")
+_INPUT_RANGE = re.compile(
+    r"^enumerate\(DataLoader|^IteratorGetNext|(?<![a-z])(data[ _-]?(load(er|ing)?|fetch)|(next|get|load|fetch)[ _-]?"
+    r"(batch|data)|train_dataloader_next)(?![a-z])",
+    re.IGNORECASE,
+)
+_PROFILER_FRAME = re.compile(r"profiler[/\\]profiler\.py\(\d+\): (step|_transit_action|stop|__exit__)$")
+
+
+def host_activity(trace: Trace, during: Intervals) -> dict[Activity, Intervals]:
+    """Disjoint parts that make up `during`. `host` is any other work; `sync` is waiting for the GPU."""
+    layers = [(activity, time_of(trace, rows)) for activity, rows in activity_rows(trace).items()]
+    return split(during, layers, "host" if (trace.gpu.launch >= 0).any() else "unknown")
+
+
+def split(whole: Intervals, layers: Iterable[tuple[Label, Intervals]], rest: Label) -> dict[Label, Intervals]:
+    """Each instant goes to the first layer that holds it. Empty parts are left out."""
+    parts = {}
+    for label, layer in layers:
+        if len(layer) and whole.overlap(layer.start, layer.end).any():
+            parts[label], whole = whole & layer, whole - layer
+    return parts | ({rest: whole} if len(whole) else {})
+
+
+@memoised
+def activity_rows(trace: Trace) -> dict[Activity, Ints]:
+    """The spans that mark each activity, in order of precedence."""
+    host, waits = trace.host, waits_of(trace)
+    ranges = np.flatnonzero(host.kind == HostKind.ANNOTATION)
+    is_input = named(trace.names, host.name[ranges], _INPUT_RANGE.search)
+    marked = np.flatnonzero(named(trace.names, host.name, _is_marked_frame))
+    is_profiler = named(trace.names, host.name[marked], _PROFILER_FRAME.search)
+    return {
+        "warm_up": warm_up_rows(trace),
+        "profiler": on_launching_threads(trace, np.append(marked[is_profiler], waits.row[waits.by_profiler])),
+        "input_pipeline": on_launching_threads(trace, np.append(ranges[is_input], marked[~is_profiler])),
+        "allocation": repeated_allocations(trace),
+        "sync": waits.row,
+    }
+
+
+def _is_marked_frame(name: str) -> bool:
+    return "er.py(" in name and bool(_INPUT_FRAME.search(name) or _PROFILER_FRAME.search(name))

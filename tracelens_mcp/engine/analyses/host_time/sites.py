@@ -1,0 +1,111 @@
+"""Where in the program the host was."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.host_time.threads import launching_threads
+from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.naming import BACKWARD_NODE_PREFIX, is_source_frame, named
+from tracelens_mcp.engine.trace.nesting import Layer
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.trace import Trace
+
+PART_WIDTH = 80
+SAMPLES = 2000  # instants looked at to find where a set of intervals was spent
+
+
+@dataclass(frozen=True)
+class Site:
+    row: int
+    """The innermost span."""
+    name: str
+    annotation: str | None
+    """The innermost one that is not a step."""
+    source: str | None
+    """The innermost frame outside the framework."""
+    op: str | None
+    """The outermost op, which is the one that the program called."""
+
+    def describe(self) -> str:
+        parts = dict.fromkeys(part for part in (self.annotation, self.source, self.op, self.name) if part)
+        return " > ".join(shorten(part, PART_WIDTH) for part in parts)
+
+
+def site_of(trace: Trace, row: int) -> Site:
+    rows, kind = np.array([row]), trace.host.kind
+    annotation, source = int(_ranges(trace).around(rows)[0]), int(source_frames(trace).around(rows)[0])
+    op = next((outer for outer in (*trace.ancestors(row), row) if kind[outer] == HostKind.OP), NONE)
+    around = (span_name(trace, found) if found >= 0 else None for found in (annotation, source, op))
+    return Site(row, span_name(trace, row), *around)
+
+
+def span_name(trace: Trace, row: int) -> str:
+    return trace.host_name(row).removeprefix(BACKWARD_NODE_PREFIX)
+
+
+def spans_during(trace: Trace, thread: Ints, start: Ints, end: Ints) -> Ints:
+    """The innermost span around the middle half of each interval: on the given thread, else on the main one."""
+    margin, layer = (end - start) // 4, trace.layer(*HostKind)
+    found = layer.enclosing(thread, start + margin, end - margin)
+    for other in launching_threads(trace)[:1]:
+        lost = np.flatnonzero(found < 0)
+        found[lost] = layer.enclosing(np.full(len(lost), other), (start + margin)[lost], (end - margin)[lost])
+    return found
+
+
+def site_during(trace: Trace, during: Intervals) -> Site | None:
+    """Where the host spent the longest of the intervals."""
+    if not len(during):
+        return None
+    longest = [int(np.argmax(during.end - during.start))]
+    start, end = during.start[longest], during.end[longest]
+    row = int(spans_during(trace, _working_thread(trace, (start + end) // 2), start, end)[0])
+    return site_of(trace, row) if row >= 0 else None
+
+
+def busiest_sites(trace: Trace, during: Intervals, count: int = 3) -> list[tuple[str, float]]:
+    """The source frames, or without frames the ops and ranges, that hold most of the time, with their percentages."""
+    if not len(during):
+        return []
+    lengths = during.end - during.start
+    reached, offsets = np.cumsum(lengths), ((np.arange(SAMPLES) + 0.5) / SAMPLES * during.total).astype(np.int64)
+    interval = np.searchsorted(reached, offsets, side="right")
+    time = during.end[interval] - (reached[interval] - offsets)
+    thread = _working_thread(trace, time)
+    rows = source_frames(trace).enclosing(thread, time, time)
+    for layer in (trace.layer(HostKind.OP), _ranges(trace), trace.layer(HostKind.API)):
+        rows = np.where(rows >= 0, rows, layer.enclosing(thread, time, time))
+    rows = rows[rows >= 0]
+    groups = Groups.by(trace.host.name[rows])
+    sizes = groups.sizes()
+    return [
+        (shorten(span_name(trace, int(rows[groups.first[group]])), PART_WIDTH), 100 * int(sizes[group]) / SAMPLES)
+        for group in np.argsort(-sizes, kind="stable")[:count].tolist()
+    ]
+
+
+@memoised
+def source_frames(trace: Trace) -> Layer:
+    host = trace.host
+    return Layer(host, (host.kind == HostKind.FRAME) & named(trace.names, host.name, is_source_frame))
+
+
+@memoised
+def _ranges(trace: Trace) -> Layer:
+    chosen = trace.host.kind == HostKind.ANNOTATION
+    chosen[trace.steps.span] = False
+    return Layer(trace.host, chosen)
+
+
+def _working_thread(trace: Trace, time: Ints) -> Ints:
+    """A launching thread that is inside an op, as autograd's is while the main thread waits; else the main one."""
+    threads = launching_threads(trace)
+    working = lookup(threads, np.zeros(len(time), np.int64))
+    for thread in threads[1:].tolist():
+        working[trace.layer(HostKind.OP).enclosing(np.full(len(time), thread), time, time) >= 0] = thread
+    return working

@@ -1,0 +1,131 @@
+"""Gives every idle instant one cause.
+
+A gap has two parts. Until the launch of the event that ends it, the GPU waits for the host, and the cause is what
+the host did. After that the work is queued, and the cause lies on the GPU's side.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.host_time.activity import activity_rows, host_activity, split
+from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy, time_of, waits_of
+from tracelens_mcp.engine.analyses.host_waits import launch_calls
+from tracelens_mcp.engine.analyses.timeline import timeline_of
+from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
+from tracelens_mcp.engine.results.idle_gaps import Cause
+from tracelens_mcp.engine.trace.arrays import first_match
+from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.tables import GpuKind
+from tracelens_mcp.engine.trace.view import View
+
+MICRO_GAP_NS = 10_000
+LAUNCH_LATENCY_NS = 50_000  # work that starts this soon after its launch returned was waiting for that launch
+LONG_STALL_NS = 1_000_000
+STAGING_NS_PER_BYTE = 1  # the host stages a pageable copy at 1 GB/s or better
+STAGING_FACTOR = 10  # or, where its size is not recorded, within this many times the transfer's own time
+FIRST_STEP_FACTOR = 2  # a stall before the steady steps is a one-off from this many times their longest
+
+NOT_THE_WORKLOAD: tuple[Cause, ...] = ("warm_up", "unrecorded_work", "profiler")
+
+
+@memoised
+def idle_by_cause(view: View) -> dict[Cause, Intervals]:
+    """Disjoint parts that make up the timeline's idle time. An instant has the same cause in every scope."""
+    if (whole := whole_device(view)) is not view:
+        return split(timeline_of(view).idle, idle_by_cause(whole).items(), "out_of_scope")
+    parts: dict[Cause, Intervals] = {}
+    for cause, part in _parts(view):
+        if len(part):
+            parts[cause] = parts[cause] | part if cause in parts else part
+    return parts
+
+
+def next_events(view: View, gap_ends: Ints) -> Ints:
+    return np.searchsorted(view.gpu.start, gap_ends)
+
+
+def _parts(view: View) -> Iterator[tuple[Cause, Intervals]]:
+    trace, idle = view.trace, timeline_of(view).idle
+    following = next_events(view, idle.end)
+    call = launch_calls(trace)[view.rows[following]]
+    called, returned = lookup(trace.host.start, call), lookup(trace.host.end, call)
+    queued = np.where(view.gpu.in_graph[following], called, returned) <= idle.start
+    micro = queued & (idle.end - idle.start < MICRO_GAP_NS)
+    yield "micro_gap", _chosen(idle, micro)
+
+    prompt = (returned > idle.start) & (idle.end - returned <= LAUNCH_LATENCY_NS)
+    ready = np.where(prompt, idle.end, np.clip(returned, idle.start, idle.end))
+    unfed = Intervals.union(idle.start[~micro], ready[~micro])
+    blocked = _blocked_on_nothing(view, _chosen(idle, ~micro))
+    sides = [("blocked", blocked), ("unlinked", _chosen(idle, call < 0)), ("host", unfed)]
+    for side, part in split(_chosen(idle, ~micro), sides, "gpu").items():
+        if side == "host":
+            yield from _host_parts(view, part)
+        elif side == "blocked":
+            elsewhere: list[tuple[Cause, Intervals]] = [("dependency", any_gpu_busy(trace))]
+            yield from split(part, elsewhere, "unrecorded_work").items()
+        else:
+            warming = time_of(trace, activity_rows(trace)["warm_up"])
+            rest: Cause = "unknown" if side == "unlinked" else "dependency"
+            yield from split(part, [("warm_up", warming)], rest).items()
+
+
+def _blocked_on_nothing(view: View, gaps: Intervals) -> Intervals:
+    """Long stretches in which the host waits for the GPU while this one shows no work."""
+    trace, gpu, host = view.trace, view.trace.gpu, view.trace.host
+    calls = np.setdiff1d(waits_of(trace).row, activity_rows(trace)["warm_up"])
+    calls = calls[host.end[calls] - host.start[calls] >= LONG_STALL_NS]
+    copies = np.flatnonzero(gpu.kind == GpuKind.MEMCPY)
+    copy = lookup(copies, first_match(launch_calls(trace)[copies], calls))
+    size, transfer = lookup(gpu.bytes, copy), lookup(gpu.end, copy, 0) - lookup(gpu.start, copy, 0)
+    staging = np.where(size >= 0, size * STAGING_NS_PER_BYTE, transfer * STAGING_FACTOR)
+    stalled = calls[gaps.overlap(host.start[calls], host.end[calls]) >= LONG_STALL_NS + staging]
+    return gaps & time_of(trace, stalled) if len(stalled) else Intervals.between(0, 0)
+
+
+def _host_parts(view: View, unfed: Intervals) -> Iterator[tuple[Cause, Intervals]]:
+    for activity, part in host_activity(view.trace, unfed).items():
+        if activity == "host":
+            layers: list[tuple[Cause, Intervals]] = [
+                ("warm_up", _first_step_stalls(view, part)),
+                ("sync", _lost_to_syncs(view, unfed)),
+            ]
+            yield from split(part, layers, "host_bound").items()
+        else:
+            yield activity, part
+
+
+def _first_step_stalls(view: View, working: Intervals) -> Intervals:
+    """Host stalls in the slow steps before the steady ones, far longer than any that those have."""
+    trace, steady = view.trace, np.flatnonzero(steady_of(view))
+    if not len(steady) or steady[0] == 0 or any(trace.serving_steps()):
+        return Intervals.between(0, 0)
+    lengths = working.end - working.start
+    before = working.end <= trace.host.start[trace.steps.span[steady[0]]]
+    return _chosen(
+        working, before & (lengths >= max(LONG_STALL_NS, FIRST_STEP_FACTOR * lengths[~before].max(initial=0)))
+    )
+
+
+def _lost_to_syncs(view: View, unfed: Intervals) -> Intervals:
+    """The host-side idle time that a host which never waited would have hidden.
+
+    Each wait for a busy GPU costs the host that much of its lead. Later gaps use the lost lead up, and what
+    remains of them would be there without the waits too.
+    """
+    trace, waits = view.trace, waits_of(view.trace)
+    waiting = time_of(trace, np.setdiff1d(waits.row[~waits.by_profiler], activity_rows(trace)["warm_up"]))
+    if not len(waiting):
+        return waiting
+    lost = np.append(0, np.cumsum(timeline_of(view).busy.overlap(waiting.start, waiting.end)))
+    lead = lost[np.searchsorted(waiting.end, unfed.end, side="right")]
+    needed = np.cumsum(unfed.end - unfed.start)
+    hidden = needed + np.minimum(0, np.minimum.accumulate(lead - needed))
+    return Intervals.union(unfed.start, unfed.start + np.diff(hidden, prepend=0))
+
+
+def _chosen(intervals: Intervals, chosen: Mask) -> Intervals:
+    return Intervals(intervals.start[chosen], intervals.end[chosen])

@@ -1,0 +1,88 @@
+"""The idle gaps as an answer."""
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.host_time import site_during, site_of
+from tracelens_mcp.engine.analyses.idle_gaps.causes import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.idle_gaps.table import CAUSES, gaps_of, time_per_gap
+from tracelens_mcp.engine.analyses.timeline import timeline_of
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.results.base import ALL_ROWS, Page
+from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause, CauseTime, CauseTotal, GapRow, IdleGaps
+from tracelens_mcp.engine.text import duration
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.view import View
+
+NOTICE_SHARE = 0.01  # of the total time: less is not worth a warning
+
+PYTHON_OVERHEAD = (
+    "Python frames were recorded, which slows the host, so host-side idle time is an upper bound. "
+    "Record again with with_stack=False to measure it."
+)
+_REMEDIES: dict[Cause, str] = {
+    "warm_up": "Record after more warm-up steps, or pass step=steady.",
+    "unrecorded_work": "Synchronise before recording starts, or record more steps.",
+    "profiler": "It is not there in an ordinary run.",
+}
+
+
+def idle_gaps(view: View, page: Page = ALL_ROWS, cause: Cause | None = None) -> IdleGaps:
+    """With `cause`, the rows are the gaps that have some of it, ordered by how much."""
+    gaps, times, idle = gaps_of(view), time_per_gap(view), timeline_of(view).idle.total
+    weight = gaps.end - gaps.start if cause is None else times.get(cause, np.zeros(len(gaps), np.int64))
+    order = np.argsort(-weight, kind="stable")[: np.count_nonzero(weight)]
+    totals = [
+        CauseTotal(
+            cause=name, time_us=int(time.sum()) / 1000, pct=100 * int(time.sum()) / idle, count=np.count_nonzero(time)
+        )
+        for name, time in times.items()
+    ]
+    return IdleGaps(
+        total_us=view.span.total / 1000,
+        idle_us=idle / 1000,
+        by_cause=sorted(totals, key=lambda total: -total.time_us),
+        rows=[_row(view, gap) for gap in order[page.rows].tolist()],
+        **page.fields(len(order)),
+        scope=view.covered(),
+        warnings=[*view.notices, *idle_notices(view)],
+        next="inspect with a host_id gives the whole stack; findings says what closing the gaps is worth.",
+    )
+
+
+def idle_notices(view: View) -> list[Notice]:
+    """Idle time that is no fault of the workload, or that the trace cannot explain."""
+    floor = NOTICE_SHARE * view.span.total
+    parts = {cause: part for cause, part in idle_by_cause(view).items() if part.total >= floor}
+    notices = []
+    for cause in NOT_THE_WORKLOAD:
+        if cause in parts:
+            site = site_during(view.trace, parts[cause])
+            where = f" The longest is in {site.describe()}." if site else ""
+            message = f"{duration(parts[cause].total / 1000)} of idle time claims no saving ({MEANINGS[cause]}).{where}"
+            notices.append(Notice(cause, f"{message} {_REMEDIES[cause]}"))
+    if "unknown" in parts:
+        message = (
+            f"{duration(parts['unknown'].total / 1000)} of idle time has no known cause: {MEANINGS['unknown']}. "
+            "Record host activity too (ProfilerActivity.CPU, rocprofv3 --hip-trace, nsys -t cuda)."
+        )
+        notices.append(Notice("idle_cause_unknown", message))
+    if parts.keys() & {"host_bound", "sync"} and view.trace.has(HostKind.FRAME):
+        notices.append(Notice("profiler_overhead", PYTHON_OVERHEAD))
+    return notices
+
+
+def _row(view: View, gap: int) -> GapRow:
+    gaps = gaps_of(view)
+    host = int(gaps.host[gap])
+    parts = [
+        CauseTime(cause=name, time_us=int(time[gap]) / 1000) for name, time in time_per_gap(view).items() if time[gap]
+    ]
+    return GapRow(
+        start_us=int(gaps.start[gap]) / 1000,
+        duration_us=int(gaps.end[gap] - gaps.start[gap]) / 1000,
+        cause=CAUSES[gaps.cause[gap]],
+        parts=sorted(parts, key=lambda part: -part.time_us) if len(parts) > 1 else None,
+        host=site_of(view.trace, host).describe() if host >= 0 else None,
+        host_id=view.trace.host_id(host) if host >= 0 else None,
+        next_id=view.event_id(int(gaps.next_event[gap])),
+    )

@@ -1,0 +1,67 @@
+"""When the GPU had nothing to do, and why."""
+
+from typing import Literal
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent
+from tracelens_mcp.engine.results.scope import Scoped
+
+Cause = Literal[
+    "host_bound",
+    "input_pipeline",
+    "sync",
+    "allocation",
+    "dependency",
+    "micro_gap",
+    "warm_up",
+    "unrecorded_work",
+    "profiler",
+    "out_of_scope",
+    "unknown",
+]
+
+MEANINGS: dict[Cause, str] = {
+    "host_bound": "the host had not yet launched the next kernel",
+    "input_pipeline": "the host was fetching a batch",
+    "sync": "the host had waited for the GPU, and so had nothing queued",
+    "allocation": "the host was allocating or freeing memory, as it keeps doing",
+    "dependency": "the work was launched, but waited on a stream, another GPU or the driver",
+    "micro_gap": "under 10 µs between kernels that were already queued",
+    "warm_up": "a one-off stall: module load, compile, autotune, first allocation or first call",
+    "unrecorded_work": "the host was blocked on GPU work that is not in the file",
+    "profiler": "the profiler's own code ran",
+    "out_of_scope": "the GPU ran work from outside this scope",
+    "unknown": "the trace has no launch call for the next GPU event",
+}
+
+
+class CauseTime(Model):
+    cause: Cause
+    time_us: Micros
+
+
+class CauseTotal(CauseTime):
+    pct: Percent
+    """Of idle_us."""
+    count: int
+    """Gaps with some time of this cause."""
+
+
+class GapRow(Model):
+    start_us: Micros
+    duration_us: Micros
+    cause: Cause
+    """That of most of the gap."""
+    parts: list[CauseTime] | None
+    """How it splits, where it has several causes."""
+    host: str | None
+    """What the host was doing: annotation, source frame, op and innermost span. Null where nothing was recorded."""
+    host_id: str | None
+    next_id: str
+    """The GPU event that ended the gap."""
+
+
+class IdleGaps(Scoped, Paged[GapRow]):
+    total_us: Micros
+    idle_us: Micros
+    by_cause: list[CauseTotal]
+    """Sums to idle_us."""
