@@ -139,7 +139,7 @@ def _unmodelled_notices(units: list[Unit]) -> list[Notice]:
     by_reason: dict[str, list[Unit]] = {}
     for unit in units:
         if unit.cost is None:
-            by_reason.setdefault(_why_unmodelled(unit), []).append(unit)
+            by_reason.setdefault(why_unmodelled(unit), []).append(unit)
     return [
         Notice("unmodelled", f"{share:.1%} of these rows' time has no cost ({_listed([u.name for u in left])}): {why}")
         for why, left in by_reason.items()
@@ -147,7 +147,7 @@ def _unmodelled_notices(units: list[Unit]) -> list[Notice]:
     ]
 
 
-def _why_unmodelled(unit: Unit) -> str:
+def why_unmodelled(unit: Unit) -> str:
     if unit.call is None:
         return "these kernels have no op, so no shapes."
     if unit.partial:
