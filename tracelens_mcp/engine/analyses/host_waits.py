@@ -96,7 +96,8 @@ def _held_by_copies(trace: Trace) -> Ints:
     # A small pageable upload is staged and the call returns; a large one streams through the staging buffer.
     held = pageable & (~upload | (gpu.start[copies] < end))
     held |= (gpu.end[copies] <= end) & (end - start >= HELD_CALL_NS)
-    return call[copies[held]]
+    calls: Ints = call[copies[held]]
+    return calls
 
 
 def _by_profiler(trace: Trace, rows: Ints, kind: Ints) -> Mask:

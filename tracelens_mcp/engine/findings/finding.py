@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.compile import launched_while_compiling
 from tracelens_mcp.engine.analyses.remedy import Remedy, no_events
-from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns
+from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns, timeline_of
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.findings import Tier
 from tracelens_mcp.engine.trace.columns import Floats, Ints
+from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.view import View
 
 LOW_SHARE = 0.75
@@ -74,6 +76,8 @@ class Finding:
     """The change that gives `saving.mid_us`, for the replay. Every scored finding has one."""
     events: Ints = field(default_factory=no_events)
     """The view's events that it takes, whole, from later rules."""
+    idle: Intervals | None = None
+    """The idle time that it takes from later rules."""
     caveat: str | None = None
     library: str | None = None
     """Compute findings only."""
@@ -96,6 +100,8 @@ class Case:
         self.total_us = breakdown_of(view).total_us
         self.unclaimed_ns: Floats = credited_ns(view).copy()
         """Each event's credited time that no earlier finding took. A rule that takes part of an event lowers it."""
+        self.unclaimed_ns[launched_while_compiling(view)] = 0  # autotuning is warm-up, which claims no saving
+        self.unclaimed_idle = timeline_of(view).idle
         self.notices: list[Notice] = []
         self.remarks: list[str] = []
         """Sentences for the report's summary: facts that a reader needs and that claim no saving."""

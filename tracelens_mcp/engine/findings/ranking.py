@@ -105,6 +105,8 @@ def _examine(case: Case) -> Iterator[Finding]:
         for finding in rule(case):
             if worth_reporting(case, finding):
                 case.unclaimed_ns[finding.events] = 0
+                if finding.idle:
+                    case.unclaimed_idle -= finding.idle
                 yield finding
 
 

@@ -24,7 +24,9 @@ class TraceArguments(Arguments):
         return workspace.open(self.trace, self.capture)
 
 
-class ScopedArguments(TraceArguments):
+class ScopeArguments(TraceArguments):
+    """For tools that have an argument named `view`. Others take ScopedArguments."""
+
     rank: int | None = None
     """Default: the lowest."""
     device: int | None = None
@@ -42,6 +44,8 @@ class ScopedArguments(TraceArguments):
     def scope(self) -> Scope:
         return Scope(self.rank, self.device, self.step, self.phase, self.start_us, self.end_us)
 
+
+class ScopedArguments(ScopeArguments):
     def view(self, workspace: Workspace) -> "View":
         return self.job(workspace).view(self.scope)
 

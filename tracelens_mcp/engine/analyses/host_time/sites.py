@@ -75,7 +75,7 @@ def busiest_sites(trace: Trace, during: Intervals, count: int = 3) -> list[tuple
     lengths = during.end - during.start
     reached, offsets = np.cumsum(lengths), ((np.arange(SAMPLES) + 0.5) / SAMPLES * during.total).astype(np.int64)
     interval = np.searchsorted(reached, offsets, side="right")
-    time = during.end[interval] - (reached[interval] - offsets)
+    time = (during.end[interval] - (reached[interval] - offsets)).astype(np.int64)
     thread = _working_thread(trace, time)
     rows = source_frames(trace).enclosing(thread, time, time)
     for layer in (trace.layer(HostKind.OP), _ranges(trace), trace.layer(HostKind.API)):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tracelens_mcp.engine.analyses.host_waits import BlockingCalls, WaitKind, blocking_calls
+from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
@@ -16,8 +17,8 @@ def launching_threads(trace: Trace) -> Ints:
     gpu, thread = trace.gpu, trace.host.thread
     linked = gpu.launch >= 0
     kernels = linked & (gpu.kind == GpuKind.KERNEL)
-    threads = thread[np.concatenate([trace.steps.span, gpu.launch[kernels if kernels.any() else linked]])]
-    return threads[np.sort(np.unique(threads, return_index=True)[1])]
+    threads: Ints = thread[np.concatenate([trace.steps.span, gpu.launch[kernels if kernels.any() else linked]])]
+    return threads[np.sort(Groups.by(threads).first)]
 
 
 def on_launching_threads(trace: Trace, rows: Ints) -> Ints:

@@ -68,9 +68,9 @@ def _parts(view: View) -> Iterator[tuple[Cause, Intervals]]:
             elsewhere: list[tuple[Cause, Intervals]] = [("dependency", any_gpu_busy(trace))]
             yield from split(part, elsewhere, "unrecorded_work").items()
         else:
-            warming = time_of(trace, activity_rows(trace)["warm_up"])
+            warming: list[tuple[Cause, Intervals]] = [("warm_up", time_of(trace, activity_rows(trace)["warm_up"]))]
             rest: Cause = "unknown" if side == "unlinked" else "dependency"
-            yield from split(part, [("warm_up", warming)], rest).items()
+            yield from split(part, warming, rest).items()
 
 
 def _blocked_on_nothing(view: View, gaps: Intervals) -> Intervals:

@@ -66,9 +66,15 @@ def idle_notices(view: View) -> list[Notice]:
             "Record host activity too (ProfilerActivity.CPU, rocprofv3 --hip-trace, nsys -t cuda)."
         )
         notices.append(Notice("idle_cause_unknown", message))
-    if parts.keys() & {"host_bound", "sync"} and view.trace.has(HostKind.FRAME):
+    if parts.keys() & {"host_bound", "sync"} and slowed_by_profiler(view):
         notices.append(Notice("profiler_overhead", PYTHON_OVERHEAD))
     return notices
+
+
+def slowed_by_profiler(view: View) -> bool:
+    """Whether Python was traced. Frames in other formats come from metadata, which costs the run nothing."""
+    host = view.trace.host
+    return view.trace.metadata.format == "pytorch" and bool(((host.kind == HostKind.FRAME) & ~host.captured).any())
 
 
 def _row(view: View, gap: int) -> GapRow:

@@ -1,0 +1,99 @@
+"""The views of the launches as an answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.compile import compile_rows, compile_totals
+from tracelens_mcp.engine.analyses.launches.calls import api_listing, sync_listing
+from tracelens_mcp.engine.analyses.launches.copies import copy_bytes, copy_listing
+from tracelens_mcp.engine.analyses.launches.kernels import latencies_of, latency_listing, short_kernel_listing
+from tracelens_mcp.engine.analyses.launches.listing import Listing
+from tracelens_mcp.engine.analyses.overlap import concurrent_time, overlap_rows, overlapped_ns
+from tracelens_mcp.engine.analyses.recompute import recompute_rows, recomputed
+from tracelens_mcp.engine.analyses.timeline import timeline_of
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.results.base import ALL_ROWS, Page
+from tracelens_mcp.engine.results.launches import Launches, LaunchView
+from tracelens_mcp.engine.text import plural
+from tracelens_mcp.engine.trace.tables import GpuKind, HostKind
+from tracelens_mcp.engine.trace.view import View
+
+_NEED_API_CALLS = ("latency", "api", "syncs")
+_OF_GPU_TIME = ("short_kernels", "copies", "recompute", "compile")
+
+
+def launches(view: View, which: LaunchView = "latency", page: Page = ALL_ROWS) -> Launches:
+    if which in _NEED_API_CALLS and not view.trace.has(HostKind.API):
+        raise TraceLensError(
+            "not_available",
+            f"The view {which} needs the host's CUDA or HIP calls, and this trace has none. Record them too "
+            "(ProfilerActivity.CUDA, rocprofv3 --hip-trace, nsys -t cuda), or use view short_kernels or copies.",
+        )
+    listing = _LISTINGS[which](view, page)
+    whole_ns = timeline_of(view).busy.total if which == "overlap" else int(view.durations.sum())
+    return Launches(
+        view=which,
+        count=listing.count,
+        time_us=listing.time_ns / 1000,
+        pct=100 * listing.time_ns / whole_ns if whole_ns and which in (*_OF_GPU_TIME, "overlap") else None,
+        copy_bytes=copy_bytes(view, np.flatnonzero(view.copies)) if which == "copies" else None,
+        compile=compile_totals(view) if which == "compile" else None,
+        **(_latency_sums(view) if which == "latency" else {}),
+        rows=listing.rows,
+        **page.fields(listing.total_rows),
+        scope=view.covered(),
+        warnings=[*view.notices, *_notices(view, which)],
+        next="inspect with an example_id gives its stack; idle_gaps says whether the GPU waited for any of this.",
+    )
+
+
+def _latency_sums(view: View) -> dict[str, Any]:
+    parts = latencies_of(view)
+    sums = {"api_us": parts.api, "queue_us": parts.queue, "kernel_us": parts.kernel}
+    return {field: int(times.sum()) / 1000 for field, times in sums.items()}
+
+
+def _overlap_listing(view: View, page: Page) -> Listing[Any]:
+    return Listing(*overlap_rows(view, page), int(np.count_nonzero(overlapped_ns(view))), concurrent_time(view).total)
+
+
+def _recompute_listing(view: View, page: Page) -> Listing[Any]:
+    durations = view.durations[recomputed(view)]
+    return Listing(*recompute_rows(view, page), len(durations), int(durations.sum()))
+
+
+def _compile_listing(view: View, page: Page) -> Listing[Any]:
+    rows, totals = compile_rows(view), compile_totals(view)
+    time_ns = round(1000 * totals.compiled_us) if totals else 0
+    return Listing(page.of(rows), len(rows), sum(row.count for row in rows), time_ns)
+
+
+_LISTINGS: dict[LaunchView, Callable[[View, Page], Listing[Any]]] = {
+    "latency": latency_listing,
+    "api": api_listing,
+    "short_kernels": short_kernel_listing,
+    "copies": copy_listing,
+    "syncs": sync_listing,
+    "overlap": _overlap_listing,
+    "recompute": _recompute_listing,
+    "compile": _compile_listing,
+}
+
+
+def _notices(view: View, which: LaunchView) -> list[Notice]:
+    notices = []
+    if which == "latency":
+        parts = latencies_of(view)
+        if unlinked := int((view.gpu.kind == GpuKind.KERNEL).sum()) - len(parts):
+            notices.append(Notice("unlinked_kernels", f"{plural(unlinked, 'kernel')} with no launch call: left out."))
+        if repeats := len(parts) - len(np.unique(parts.call)):
+            message = (
+                f"Some calls launched several kernels, so api_us counts a call again for {plural(repeats, 'kernel')}. "
+                "The view api has the host's own time."
+            )
+            notices.append(Notice("shared_launches", message))
+    if which in ("recompute", "compile") and not view.trace.has(HostKind.OP):
+        notices.append(Notice("no_ops", f"The view {which} reads PyTorch's ops, and this trace has none."))
+    return notices

@@ -1,0 +1,116 @@
+"""The steps as an answer."""
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.steps.ranks import spread_over_ranks
+from tracelens_mcp.engine.analyses.steps.timing import busy_ns, deviation, state_of, steps_in_scope, times_of
+from tracelens_mcp.engine.analyses.steps.utilisation import LEAST_COVERAGE_PCT, step_work
+from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.results.base import ALL_ROWS, Page
+from tracelens_mcp.engine.results.steps import SteadyState, StepRow, Steps
+from tracelens_mcp.engine.text import percent, runs, shorten
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.view import View
+
+OUTLIERS_NAMED = 20
+GOOD_COVERAGE_PCT = 90
+
+
+def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across: Job | None = None) -> Steps:
+    """With `across`, each row also has the step's spread over that job's ranks."""
+    if not len(view.trace.steps):
+        raise TraceLensError(
+            "not_available",
+            "This trace marks no steps. Record with torch.profiler, a schedule and prof.step(), or with vLLM's or "
+            "SGLang's profiler. top_ops with by=annotation gives the time under other ranges.",
+        )
+    arch, notices = arch_for(view, arch)
+    chosen, work = steps_in_scope(view), step_work(whole_device(view))
+    shown = chosen[page.rows]
+    rows = [_row(view, step, busy, arch) for step, busy in zip(shown.tolist(), busy_ns(view, shown), strict=True)]
+    if across:
+        spreads = spread_over_ranks(across, [row.step for row in rows])
+        rows = [row.model_copy(update={"spread": spreads.get(row.step)}) for row in rows]
+    far = chosen[deviation(view)[chosen] > 0]
+    return Steps(
+        arch=arch.name if arch else None,
+        peak_tflops=work.peak_tflops(arch),
+        math=work.math,
+        steady=_steady_state(view, chosen[steady_of(view)[chosen]], arch),
+        outliers=view.trace.steps.number[far[np.argsort(-deviation(view)[far])][:OUTLIERS_NAMED]].tolist(),
+        rows=rows,
+        **page.fields(len(chosen)),
+        scope=view.covered(),
+        warnings=[*view.notices, *notices, *_utilisation_notices(view, chosen, arch)],
+        next="Pass step=N or step=steady to any tool; idle_gaps with an outlier's step says what held it up.",
+    )
+
+
+def _row(view: View, step: int, busy: int, arch: Arch | None) -> StepRow:
+    trace, times, work = view.trace, times_of(view), step_work(whole_device(view))
+    host, spans, batch, own = trace.host, trace.steps.span, trace.serving_steps()[step], np.array([step])
+    time_ns = int(times.end[step] - times.start[step])
+    span = view.span if view.window == whole_device(view).window else whole_device(view).span
+    mfu, hfu = work.utilisation_pct(own, time_ns, arch)
+    return StepRow(
+        step=int(trace.steps.number[step]),
+        state=state_of(view, step),
+        start_us=int(times.start[step]) / 1000,
+        duration_us=time_ns / 1000,
+        host_us=int(host.end[spans[step]] - host.start[spans[step]]) / 1000,
+        busy_us=busy / 1000,
+        outside_span_us=(time_ns - int(span.overlap(times.start[own], times.end[own])[0])) / 1000,
+        gap_before_us=max(int(host.start[spans[step]] - host.end[spans[step - 1]]), 0) / 1000 if step else None,
+        mfu_pct=mfu,
+        hfu_pct=hfu,
+        coverage_pct=work.coverage_pct(own),
+        phase=batch.phase if batch else None,
+        requests=batch.requests if batch else None,
+        tokens=batch.tokens if batch else None,
+        per_token_us=time_ns / 1000 / batch.tokens if batch and batch.tokens else None,
+    )
+
+
+def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | None:
+    if not len(steady):
+        return None
+    times, serving = times_of(view), view.trace.serving_steps()
+    durations, batches = (times.end - times.start)[steady], [serving[step] for step in steady.tolist()]
+    follows = np.append(False, np.diff(steady) == 1)
+    periods = np.where(follows, times.end[steady] - times.end[steady - 1], durations)
+    decodes = follows & np.array([batch is not None and batch.phase == "decode" for batch in batches])
+    tokens = [batch.tokens for batch in batches if batch and batch.tokens is not None]
+    mfu, hfu = step_work(whole_device(view)).utilisation_pct(steady, int(durations.sum()), arch)
+    return SteadyState(
+        steps=shorten(runs(view.trace.steps.number[steady].tolist())),
+        count=len(steady),
+        median_us=float(np.median(durations)) / 1000,
+        min_us=int(durations.min()) / 1000,
+        max_us=int(durations.max()) / 1000,
+        mfu_pct=mfu,
+        hfu_pct=hfu,
+        tokens_per_s=1e9 * sum(tokens) / int(periods.sum()) if len(tokens) == len(steady) and periods.sum() else None,
+        inter_token_us=float(np.median(periods[decodes])) / 1000 if decodes.any() else None,
+    )
+
+
+def _utilisation_notices(view: View, chosen: Ints, arch: Arch | None) -> list[Notice]:
+    work = step_work(whole_device(view))
+    coverage = work.coverage_pct(chosen)
+    if coverage is not None and coverage < GOOD_COVERAGE_PCT:
+        effect = "null" if coverage < LEAST_COVERAGE_PCT else "lower bounds"
+        message = (
+            f"{percent(coverage)} of the compute time has a cost model, so mfu_pct and hfu_pct are {effect}. "
+            "Models need record_shapes=True, and for graphs a capture; roofline lists what has none."
+        )
+        return [Notice("low_coverage", message)]
+    if coverage is not None and work.math is None:
+        return [Notice("no_matrix_work", "No GEMM, convolution or attention has a FLOP count, so utilisation is null.")]
+    if arch and work.math and not work.peak_tflops(arch):
+        message = f"The arch file of {arch.name} has no peak_tflops for {work.math}, so utilisation is null."
+        return [Notice("no_peak", message)]
+    return []

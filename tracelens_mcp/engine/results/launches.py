@@ -1,0 +1,102 @@
+"""How work reached the GPU. Each view has its own kind of row."""
+
+from typing import Literal
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.compile import CompileRow, CompileTotals
+from tracelens_mcp.engine.results.overlap import OverlapRow
+from tracelens_mcp.engine.results.recompute import RecomputeRow
+from tracelens_mcp.engine.results.scope import Scoped
+
+LaunchView = Literal["latency", "api", "short_kernels", "copies", "syncs", "overlap", "recompute", "compile"]
+
+
+class LatencyRow(Model):
+    """The launches of one kernel through one API call. Times are sums."""
+
+    name: str
+    api: str
+    count: int
+    total_us: Micros
+    """T = A + Q + K."""
+    api_us: Micros
+    queue_us: Micros
+    kernel_us: Micros
+    median_queue_us: Micros
+    example_id: str
+
+
+class ApiRow(Model):
+    name: str
+    count: int
+    time_us: Micros
+    """Host time, with that of calls made inside."""
+    mean_us: Micros
+    max_us: Micros
+    nested: bool
+    """These calls are made inside other API calls, as HSA's are inside HIP's, and are left out of the total."""
+    example_id: str
+    """The longest."""
+
+
+class ShortKernelRow(Model):
+    name: str
+    op: str
+    count: int
+    time_us: Micros
+    mean_us: Micros
+    launch_us: Micros | None
+    """Host time of their launch calls; null in a graph, or with none recorded."""
+    example_id: str
+
+
+class CopyRow(Model):
+    direction: str
+    size_bytes: int | None
+    """Of one copy."""
+    pageable: bool | None
+    """Null where the trace does not say."""
+    count: int
+    time_us: Micros
+    exposed_us: Micros
+    """Time in which the GPU did nothing but copy."""
+    gb_per_s: Rate | None
+    op: str | None
+    source: str | None
+    example_id: str
+
+
+class SyncRow(Model):
+    """The calls from one place in which the host waits for the GPU."""
+
+    name: str
+    kind: Literal["stream", "device", "event", "copy", "pageable_copy", "free", "profiler"]
+    count: int
+    time_us: Micros
+    """How long the host was held."""
+    idle_us: Micros
+    """GPU idle time of cause `sync`, during these calls or after them."""
+    host: str
+    example_id: str
+
+
+LaunchRow = LatencyRow | ApiRow | ShortKernelRow | CopyRow | SyncRow | OverlapRow | RecomputeRow | CompileRow
+
+
+class Launches(Scoped, Paged[LaunchRow]):
+    view: LaunchView
+    count: int
+    """The kernels, calls or copies that all rows hold."""
+    time_us: Micros
+    """Their time. For `overlap`, the time with more than one GPU event running."""
+    pct: Percent | None = None
+    """time_us as a share of all GPU event time; for `overlap`, of busy time."""
+    api_us: Micros | None = None
+    """`latency`: A, the launch call, summed with one term per linked kernel."""
+    queue_us: Micros | None = None
+    """`latency`: Q, from the call's return to the kernel's start, never below 0."""
+    kernel_us: Micros | None = None
+    """`latency`: K, the kernel."""
+    copy_bytes: int | None = None
+    """`copies`: null if the trace gives no size for one of them."""
+    compile: CompileTotals | None = None

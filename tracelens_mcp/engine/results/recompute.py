@@ -1,0 +1,13 @@
+"""Forward work that activation checkpointing ran again in the backward pass."""
+
+from tracelens_mcp.engine.results.base import Micros, Model
+
+
+class RecomputeRow(Model):
+    name: str
+    """The op."""
+    module: str | None
+    count: int
+    """GPU events."""
+    time_us: Micros
+    example_id: str

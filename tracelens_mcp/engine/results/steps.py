@@ -1,0 +1,77 @@
+"""Training or serving steps, one by one."""
+
+from typing import Literal
+
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.scope import Scoped
+
+State = Literal["steady", "outlier", "warm_up", "partial", "light_load"]
+
+
+class RankSpread(Model):
+    """One step over the ranks that recorded it."""
+
+    ranks: int
+    min_us: Micros
+    median_us: Micros
+    max_us: Micros
+    slowest_rank: int | None
+    min_compute_us: Micros
+    """Time in compute kernels. Collectives make ranks end together, so this is what tells them apart."""
+    max_compute_us: Micros
+    busiest_rank: int | None
+
+
+class StepRow(Model):
+    step: int
+    state: State
+    """An outlier is a steady step far from its peers; a partial one was cut by the recording or has no GPU work."""
+    start_us: Micros
+    duration_us: Micros
+    """From the later of its annotation's start and earlier steps' GPU end, to the later of its own two ends."""
+    host_us: Micros
+    """The annotation alone."""
+    busy_us: Micros
+    """Time in which GPU events that it launched ran."""
+    outside_span_us: Micros
+    """Its time before the first or after the last GPU event in scope, which idle_us does not count."""
+    gap_before_us: Micros | None
+    """From the end of the previous step's annotation to the start of this one's."""
+    mfu_pct: Percent | None
+    """Matrix FLOPs without recompute, over duration_us, against peak_tflops."""
+    hfu_pct: Percent | None
+    """The same with recompute."""
+    coverage_pct: Percent | None
+    """The share of its compute time with a cost model. Under half, utilisation is null."""
+    phase: Literal["prefill", "decode", "mixed"] | None
+    requests: int | None
+    tokens: int | None
+    per_token_us: Micros | None
+    """duration_us over tokens."""
+    spread: RankSpread | None = None
+
+
+class SteadyState(Model):
+    steps: str
+    """Such as "3-7"."""
+    count: int
+    median_us: Micros
+    min_us: Micros
+    max_us: Micros
+    mfu_pct: Percent | None
+    hfu_pct: Percent | None
+    tokens_per_s: Rate | None
+    """Tokens scheduled, prefill included, over the steps and the gaps between them."""
+    inter_token_us: Micros | None
+    """The median time from one step's end to the end of a decode step that follows it."""
+
+
+class Steps(Scoped, Paged[StepRow]):
+    arch: str | None
+    peak_tflops: float | None
+    """The published dense peak for `math`."""
+    math: str | None
+    """The math type with the most FLOPs, such as matrix_bf16."""
+    steady: SteadyState | None
+    outliers: list[int]
+    """The steps furthest from their peers, at most 20."""

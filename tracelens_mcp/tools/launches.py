@@ -1,0 +1,70 @@
+"""The `launches` tool."""
+
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.launches import Launches, LaunchView
+from tracelens_mcp.engine.text import duration, percent, plural, size, table
+from tracelens_mcp.tools.framework.arguments import PagedArguments
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.scoping import ScopeArguments
+
+_COUNTED: dict[LaunchView, tuple[str, str | None]] = {
+    "latency": ("linked kernel", None),
+    "api": ("API call", None),
+    "short_kernels": ("kernel under 10 µs", "kernels under 10 µs"),
+    "copies": ("copy", "copies"),
+    "syncs": ("blocking call", None),
+    "overlap": ("GPU event beside another stream's", "GPU events beside another stream's"),
+    "recompute": ("recomputed GPU event", None),
+    "compile": ("call of a compiled region", "calls of compiled regions"),
+}
+
+
+class LaunchesArguments(PagedArguments, ScopeArguments):
+    view: LaunchView = "latency"
+    """What to list."""
+
+
+def run(arguments: LaunchesArguments, workspace: Workspace) -> Launches:
+    from tracelens_mcp.engine.analyses.launches import launches
+
+    return launches(arguments.job(workspace).view(arguments.scope), arguments.view, arguments.page)
+
+
+def render(result: Launches) -> str:
+    share = "" if result.pct is None else f" ({percent(result.pct)} of GPU time)"
+    counted = plural(result.count, *_COUNTED[result.view])
+    parts = [f"{counted} on {result.scope.describe()}: {duration(result.time_us)}{share}.{_totals(result)}"]
+    if result.rows:
+        columns = [name for name, _ in result.rows[0] if any(getattr(row, name) is not None for row in result.rows)]
+        parts.append(table(columns, ([getattr(row, name) for name in columns] for row in result.rows)))
+    return "\n\n".join(parts)
+
+
+def _totals(result: Launches) -> str:
+    if result.view == "latency":
+        return (
+            f" That is T = A + Q + K summed over kernels, not elapsed time: {duration(result.api_us)} in the launch "
+            f"call, {duration(result.queue_us)} queued and {duration(result.kernel_us)} running. A long queue means "
+            "that the host is ahead of the GPU."
+        )
+    if totals := result.compile:
+        return (
+            f" Compiled graphs ran for {duration(totals.compiled_us)} and eager ops for {duration(totals.eager_us)}; "
+            f"{plural(totals.graph_breaks, 'graph break')}, {plural(totals.recompiles, 'recompile')}, "
+            f"{duration(totals.compiling_us)} spent compiling."
+        )
+    return f" They moved {size(result.copy_bytes)}." if result.copy_bytes else ""
+
+
+TOOL = Tool(
+    name="launches",
+    title="Launches, copies and syncs",
+    description="See how work reached the GPU: launch latency (call + queue + kernel), API calls, short kernels, "
+    "copies by size and direction, blocking syncs and their callers, stream overlap, activation recompute, or "
+    "torch.compile's coverage and graph breaks.",
+    toolset="system",
+    arguments=LaunchesArguments,
+    result=Launches,
+    run=run,
+    render=render,
+)

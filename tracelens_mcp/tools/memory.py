@@ -1,0 +1,54 @@
+"""The `memory` tool."""
+
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.memory import Memory
+from tracelens_mcp.engine.text import escape, percent, size, table
+from tracelens_mcp.tools.framework.arguments import PagedArguments
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.scoping import ScopedArguments
+
+
+class MemoryArguments(PagedArguments, ScopedArguments):
+    pass
+
+
+def run(arguments: MemoryArguments, workspace: Workspace) -> Memory:
+    from tracelens_mcp.engine.analyses.memory import memory
+
+    return memory(arguments.view(workspace), arguments.page)
+
+
+def render(result: Memory) -> str:
+    step = "" if result.peak_step is None else f" in step {result.peak_step}"
+    where = f", under {escape(result.peak_host)}" if result.peak_host else ""
+    figures = {
+        "peak allocated": result.peak_allocated_bytes,
+        "peak reserved": result.peak_reserved_bytes,
+        "capacity": result.capacity_bytes,
+        "at start": result.start_allocated_bytes,
+        "at end": result.end_allocated_bytes,
+        "growth per step": result.growth_per_step_bytes,
+    }
+    holders = (
+        (row.name, row.module, row.source, row.count, size(row.size_bytes), percent(row.pct), row.example_id)
+        for row in result.rows
+    )
+    parts = [
+        f"GPU memory on {result.scope.describe()}. It peaks at {result.peak_us:,.1f} µs{step}{where}.",
+        table(list(figures), [[size(value) for value in figures.values()]]),
+        table(["held at the peak by", "module", "source", "blocks", "size", "of peak", "example_id"], holders),
+    ]
+    return "\n\n".join(parts)
+
+
+TOOL = Tool(
+    name="memory",
+    title="GPU memory",
+    description="Give peak GPU memory, the ops, modules and source lines that hold it at the peak, and growth per "
+    "step. Use it for out-of-memory errors, leaks and batch-size headroom. Needs profile_memory=True.",
+    toolset="system",
+    arguments=MemoryArguments,
+    result=Memory,
+    run=run,
+    render=render,
+)

@@ -1,0 +1,62 @@
+"""The `steps` tool."""
+
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.steps import RankSpread, SteadyState, StepRow, Steps
+from tracelens_mcp.engine.text import duration, escape, percent, table
+from tracelens_mcp.tools.framework.arguments import PagedArguments
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.scoping import CostedArguments
+
+
+class StepsArguments(PagedArguments, CostedArguments):
+    all_ranks: bool = False
+    """Add each step's spread over ranks."""
+
+
+def run(arguments: StepsArguments, workspace: Workspace) -> Steps:
+    from tracelens_mcp.engine.analyses.steps import steps
+
+    across = arguments.job(workspace) if arguments.all_ranks else None
+    return steps(arguments.view(workspace), arguments.given_arch(workspace), arguments.page, across=across)
+
+
+def render(result: Steps) -> str:
+    sentences = [f"Steps on {result.scope.describe()}."]
+    if result.steady:
+        sentences += _steady_sentences(result.steady)
+    if result.arch and result.peak_tflops:
+        sentences.append(f"Utilisation is of {escape(result.arch)}'s {result.peak_tflops:g} TFLOPS ({result.math}).")
+    if result.outliers:
+        sentences.append(f"Outliers: {', '.join(map(str, result.outliers))}.")
+    parts = [" ".join(sentences)]
+    fields = [name for name in StepRow.model_fields if name != "spread"]
+    if columns := [name for name in fields if any(getattr(row, name) is not None for row in result.rows)]:
+        parts.append(table(columns, ([getattr(row, name) for name in columns] for row in result.rows)))
+    if spreads := [(row.step, *dict(row.spread).values()) for row in result.rows if row.spread]:
+        parts.append(table(["step", *RankSpread.model_fields], spreads))
+    return "\n\n".join(parts)
+
+
+def _steady_sentences(steady: SteadyState) -> list[str]:
+    extremes = f" ({duration(steady.min_us)} to {duration(steady.max_us)})" if steady.count > 1 else ""
+    sentences = [f"Steady: {steady.steps}, with a median of {duration(steady.median_us)}{extremes}."]
+    if steady.mfu_pct is not None:
+        sentences.append(f"MFU {percent(steady.mfu_pct)}, HFU {percent(steady.hfu_pct)}.")
+    if steady.tokens_per_s is not None:
+        sentences.append(f"{steady.tokens_per_s:,.0f} tokens/s.")
+    if steady.inter_token_us is not None:
+        sentences.append(f"A decoding request gets a token every {duration(steady.inter_token_us)}.")
+    return sentences
+
+
+TOOL = Tool(
+    name="steps",
+    title="Steps",
+    description="List training or serving steps: time, MFU and HFU, warm-up, steady state and outliers; for vLLM and "
+    "SGLang also phase, requests, tokens and time per token. Use it for step time, and to pick a step for other tools.",
+    toolset="system",
+    arguments=StepsArguments,
+    result=Steps,
+    run=run,
+    render=render,
+)
