@@ -118,9 +118,9 @@ class _Assembly:
         streams = self._set_streams(tables)
         tables.host, tables.gpu, names = tidy_names(tables.host, tables.gpu, self._collected.names)
         tables.host, tables.gpu, blobs = tidy_blobs(tables.host, tables.gpu, list(self._collected.blobs))
-        tables.gpu = describe_copies(tables.host, tables.gpu, names, blobs)
+        known = describe(self._header, np.unique(tables.gpu.device).tolist(), rank)
+        tables.gpu = describe_copies(tables.host, tables.gpu, names, blobs, refile=known.format == "pytorch")
         origin = _count_from_first_event(tables)
-        known = describe(self._header, np.unique(tables.gpu.device).tolist())
         metadata = replace(
             known,
             base_ns=known.base_ns + origin,

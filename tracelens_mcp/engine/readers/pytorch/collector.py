@@ -43,7 +43,7 @@ from tracelens_mcp.engine.trace.tables import (
 
 _HOST_KINDS = {Role.ANNOTATION: HostKind.ANNOTATION, Role.OP: HostKind.OP, Role.API: HostKind.API}
 _GPU_KINDS = {Role.KERNEL: GpuKind.KERNEL, Role.MEMCPY: GpuKind.MEMCPY, Role.MEMSET: GpuKind.MEMSET}
-_SYNC_KINDS: dict[object, SyncKind] = {
+SYNC_KINDS: dict[object, SyncKind] = {
     "Stream Sync": SyncKind.STREAM,
     "Context Sync": SyncKind.CONTEXT,
     "Event Sync": SyncKind.EVENT,
@@ -173,7 +173,7 @@ class Collector:
         syncs = SyncRecords.of(
             start=rows.start,
             end=rows.end,
-            kind=[_SYNC_KINDS.get(name, NONE) for name in names],
+            kind=[SYNC_KINDS.get(name, NONE) for name in names],
             correlation=_correlations(ids),
             stream=self._queues_of(rows.lane, ids, [args.stream for args in ids]),
             awaited_stream=self._queues_of(rows.lane, ids, [args.wait_on_stream for args in ids]),

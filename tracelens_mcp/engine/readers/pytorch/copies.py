@@ -34,11 +34,14 @@ class _CopyCall(msgspec.Struct):
     kind: Any = None
 
 
-def describe_copies(host: HostSpans, gpu: GpuEvents, names: Sequence[str], blobs: Sequence[bytes]) -> GpuEvents:
+def describe_copies(
+    host: HostSpans, gpu: GpuEvents, names: Sequence[str], blobs: Sequence[bytes], *, refile: bool
+) -> GpuEvents:
+    """Without `refile`, events keep the kinds that they were written with."""
     used, which = np.unique(gpu.name, return_inverse=True)
     texts = [names[index] for index in used.tolist()]
     true_kind = np.array([_true_kind(text) for text in texts], np.int8)[which]
-    kind = np.where(true_kind == NONE, gpu.kind, true_kind)
+    kind = np.where(refile & (true_kind != NONE), true_kind, gpu.kind)
     direction = np.zeros(len(used), np.int8)
     for index in np.unique(which[kind == GpuKind.MEMCPY]).tolist():
         direction[index] = _direction(texts[index])

@@ -91,10 +91,13 @@ _COLLECTIVE_KEYS = (
 )  # fmt: skip
 _LAUNCH_KEYS = ("grid", "block", "shared memory", "kind")
 _OCCUPANCY_KEYS = ("registers per thread", "blocks per SM", "warps per SM", "est. achieved occupancy %")
+# Other formats' readers give these, so they are in the traces exported from those formats.
+_EXPORTED_OP_KEYS = ("Output Dims", "Output type", "XLA", "Matched by order")
+_EXPORTED_GPU_KEYS = ("scratch memory", "accumulation registers", "scalar registers", "hlo_op", "hlo_module", "scope")
 
-OpArgs = _with_blob(Ids, (*_SHAPE_KEYS, *_TRITON_KEYS, *_COLLECTIVE_KEYS))
+OpArgs = _with_blob(Ids, (*_SHAPE_KEYS, *_TRITON_KEYS, *_COLLECTIVE_KEYS, *_EXPORTED_OP_KEYS))
 ApiArgs = _with_blob(Ids, ("kernel", *_LAUNCH_KEYS, "size", "bytes"))
-GpuArgs = _with_blob(GpuIds, (*_LAUNCH_KEYS, *_OCCUPANCY_KEYS, *_COLLECTIVE_KEYS))
+GpuArgs = _with_blob(GpuIds, (*_LAUNCH_KEYS, *_OCCUPANCY_KEYS, *_COLLECTIVE_KEYS, *_EXPORTED_GPU_KEYS))
 
 
 def decode_args(events: Sequence[Event], kind: type[T]) -> list[T]:

@@ -1,5 +1,6 @@
 """The few top-level keys that are read. The others may hold a user's name, environment and secrets."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,36 +8,49 @@ from tracelens_mcp.engine.readers.pytorch.events import whole
 from tracelens_mcp.engine.readers.pytorch.times import LIMIT_NS
 from tracelens_mcp.engine.trace.tables import Device, Metadata, ProcessGroup
 
-HEADER_KEYS = ("deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds")
+# Only traces exported by tracelens-mcp have these three.
+RECORDED_FORMAT = "tracelensRecordedFormat"  # the format whose conventions the events follow
+RANK_HEADERS = "tracelensRanks"  # in a merged file: each rank's own keys
+VISIBLE_GPUS = "tracelensVisibleGpus"
+
+HEADER_KEYS = (
+    *("deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds"),
+    *(RECORDED_FORMAT, RANK_HEADERS, VISIBLE_GPUS),
+)
 
 _SAME_MODEL_MEMORY = 0.02  # cards of one model differ a little in the memory that they report
 
 
-def describe(header: dict[str, Any], device_ids: Iterable[int]) -> Metadata:
+def describe(header: dict[str, Any], device_ids: Iterable[int], rank: int | None = None) -> Metadata:
     """What the header says of the job, and of the devices that ran something."""
+    if isinstance(ranks := header.get(RANK_HEADERS), dict) and isinstance(own := ranks.get(str(rank)), dict):
+        header = header | own
+    recorded = re.fullmatch(r"[a-z0-9-]{1,24}", _text(header.get(RECORDED_FORMAT)) or "")
     job = header.get("distributedInfo")
     job = job if isinstance(job, dict) else {}
     listed = _objects(header.get("deviceProperties") or header.get("computeProperties"))
     base_ns = _count(header.get("baseTimeNanoseconds")) or 0
     return Metadata(
-        format="pytorch",
+        format=recorded[0] if recorded else "pytorch",
         base_ns=base_ns if base_ns < LIMIT_NS else 0,
         rank=_count(job.get("rank")),
         world_size=_count(job.get("world_size")) or None,
         backend=_text(job.get("backend")),
         process_groups=tuple(map(_process_group, _objects(job.get("pg_config")))),
-        visible_gpus=len(listed) or None,
-        devices=tuple(_device(device_id, _properties_of(device_id, listed)) for device_id in device_ids),
+        visible_gpus=_count(header.get(VISIBLE_GPUS, len(listed))) or None,
+        devices=tuple(
+            _device(device_id, _properties_of(device_id, listed, bool(recorded))) for device_id in device_ids
+        ),
     )
 
 
-def _properties_of(device_id: int, listed: list[dict[str, Any]]) -> dict[str, Any]:
+def _properties_of(device_id: int, listed: list[dict[str, Any]], ids_agree: bool) -> dict[str, Any]:
     """ROCm's events count the host's CPU agents too, so there an id finds its entry only if all are one model."""
     on_amd = any(entry.get("warpSize") == 64 or "AMD" in str(entry.get("name")) for entry in listed)
     same_id = [entry for entry in listed if _count(entry.get("id")) == device_id]
     if listed and all(_same_model(entry, listed[0]) for entry in listed):
         return (same_id or listed)[0]
-    return same_id[0] if same_id and not on_amd else {}
+    return same_id[0] if same_id and (ids_agree or not on_amd) else {}
 
 
 def _same_model(one: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -54,6 +68,8 @@ def _device(device_id: int, properties: dict[str, Any]) -> Device:
         memory_bytes=_count(properties.get("totalGlobalMem")) or None,
         compute_capability=None if major is None or minor is None else f"{major}.{minor}",
         warp_size=_count(properties.get("warpSize")) or None,
+        clock_mhz=_count(properties.get("clockMHz")) or None,
+        gfx=_text(properties.get("gcnArchName")),
     )
 
 
