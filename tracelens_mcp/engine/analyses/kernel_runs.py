@@ -1,0 +1,140 @@
+"""Kernel sequences worth fusing, where no op says what they compute: bare graphs, rocprofv3 and Nsight traces."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.op_calls import costed_ops, scrambled
+from tracelens_mcp.engine.analyses.workload import workload_of
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.tables import GpuKind
+from tracelens_mcp.engine.trace.view import View
+
+SHORT_NS = 20_000  # above this a kernel's time is its data's, which a name does not give
+EMPTY_KERNEL_NS = 6_000  # if even the quickest kernel takes longer, the trace does not show a kernel's fixed cost
+LEAST_INSTANCES = 3
+ASSUMPTION = (
+    "Matched by kernel name, without shapes or data flow: whether they can be fused is not known. The saving is "
+    "only the fixed cost of each kernel removed, taken as the time of the trace's quickest kernel."
+)
+
+_STREAMING = (
+    *("elementwise", "reduce", "indexing", "triton", "softmax", "norm", "rmsnorm"),
+    *("rope", "kv_cache", "groupquant", "moe_aux"),
+)
+# The first whose categories all occur in a sequence says what to use.
+_REPLACEMENTS = (
+    ({"rope", "kv_cache"}, "one kernel for the norm, RoPE and cache write, as AITER and FlashInfer offer"),
+    ({"rmsnorm", "groupquant"}, "a fused norm and quantisation kernel"),
+    ({"elementwise", "groupquant"}, "a fused activation and quantisation kernel"),
+    ({"moe_aux"}, "a fused top-k and token-sorting kernel"),
+    (set[str](), "one fused kernel: torch.compile, or the engine's fused op"),
+)
+
+Pattern = Literal["kernel_sequence", "attention"]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelRun:
+    """All instances of one sequence of kernel names, back to back on one stream."""
+
+    pattern: Pattern
+    kernels: tuple[str, ...]
+    categories: tuple[str, ...]
+    """Of each kernel."""
+    category: str
+    """Of the fused form."""
+    count: int
+    time_ns: int
+    events: Ints
+    example: Ints
+    """The events of one instance."""
+    saving_ns: int | None
+
+    @property
+    def replacement(self) -> str:
+        if self.pattern == "attention":
+            return "a fused attention kernel: scaled_dot_product_attention or FlashAttention"
+        present = {category.removesuffix("_fwd").removesuffix("_bwd") for category in self.categories}
+        return next(advice for needed, advice in _REPLACEMENTS if needed <= present)
+
+
+@memoised
+def kernel_runs(view: View) -> list[KernelRun]:
+    """Longest first. No event is in two."""
+    gpu = view.gpu
+    opless = view.computation & (gpu.kind == GpuKind.KERNEL) & (costed_ops(view.trace).op[view.rows] < 0)
+    if not opless.any():
+        return []
+    categories, names = workload_of(view).categories, Groups.by(gpu.name)
+    order: Ints = np.argsort(gpu.stream, kind="stable")
+    # Fusion cannot reach across a stream, a step or the edge of a graph.
+    apart = (gpu.stream, gpu.step, np.where(gpu.in_graph, gpu.launch, NONE))
+    follows = np.append(False, np.logical_and.reduce([key[order[1:]] == key[order[:-1]] for key in apart]))
+
+    def of_kind(*prefixes: str) -> Mask:
+        chosen: Mask = opless & categories.where(lambda label: label.startswith(prefixes))
+        return chosen[order]
+
+    mean_ns = names.sum(view.durations) / names.sizes()
+    streaming = of_kind(*_STREAMING)
+    attention = _attention(of_kind("gemm"), of_kind("softmax_fwd"), streaming, follows)
+    short = streaming & (mean_ns[names.of_row[order]] <= SHORT_NS) & (attention < 0)
+    repeated = mean_ns[np.unique(names.of_row[opless])]
+    fixed_ns = float(repeated.min()) if repeated.min() <= EMPTY_KERNEL_NS else None
+    found = [
+        *_grouped(view, "attention", order, attention, None),
+        *_grouped(view, "kernel_sequence", order, _stretches(short, follows), fixed_ns),
+    ]
+    return sorted(found, key=lambda run: (-run.time_ns, int(run.events[0])))
+
+
+def _stretches(chosen: Mask, follows: Mask) -> Ints:
+    """Numbers each stretch of chosen positions; NONE elsewhere."""
+    continues = follows & np.append(False, chosen[:-1])
+    return np.where(chosen, np.cumsum(chosen & ~continues) - 1, NONE)
+
+
+def _attention(gemm: Mask, softmax: Mask, streaming: Mask, follows: Mask) -> Ints:
+    """Numbers each GEMM, streaming kernels with a softmax among them, and GEMM."""
+    stretch, instance = _stretches(streaming, follows), np.full(len(gemm), NONE, np.int64)
+    inside = np.flatnonzero(np.isin(stretch, stretch[softmax]) & streaming)
+    groups = Groups.by(stretch[inside])
+    before = inside[groups.first] - 1
+    after = np.minimum(before + groups.sizes() + 1, len(gemm) - 1)
+    framed = follows[before + 1] & follows[after] & gemm[before] & gemm[after]
+    framed[1:] &= before[1:] != after[:-1]  # a GEMM that ends one cannot begin the next
+    instance[inside] = np.where(framed[groups.of_row], groups.of_row, NONE)
+    instance[before[framed]] = instance[after[framed]] = np.flatnonzero(framed)
+    return instance
+
+
+def _grouped(view: View, pattern: Pattern, order: Ints, instance: Ints, fixed_ns: float | None) -> Iterator[KernelRun]:
+    at = np.flatnonzero(instance >= 0)
+    events, instances = order[at], Groups.by(instance[at])
+    place = at - at[instances.first][instances.of_row]
+    signature = instances.sum(scrambled(scrambled(view.gpu.name[events]) + place))
+    alike, sizes = Groups.by(signature), instances.sizes()
+    kept = ((sizes > 1) & (alike.sizes()[alike.of_row] >= LEAST_INSTANCES))[instances.of_row]
+    categories = workload_of(view).categories
+    for members in Groups.by(signature[instances.of_row[kept]]).members():
+        own, size = events[kept][members], int(sizes[instances.of_row[kept][members[0]]])
+        durations, example = view.durations[own].reshape(-1, size), own[:size]
+        # The fused kernel takes at least as long as its longest part.
+        removable = durations.sum(axis=1) - durations.max(axis=1)
+        labels = tuple(categories.label(event) for event in example.tolist())
+        yield KernelRun(
+            pattern=pattern,
+            kernels=tuple(view.trace.gpu_name(row) for row in view.rows[example].tolist()),
+            categories=labels,
+            category="sdpa_fwd" if pattern == "attention" else labels[int(durations.sum(axis=0).argmax())],
+            count=len(durations),
+            time_ns=int(durations.sum()),
+            events=own,
+            example=example,
+            saving_ns=None if fixed_ns is None else round(np.minimum(removable, (size - 1) * fixed_ns).sum()),
+        )
