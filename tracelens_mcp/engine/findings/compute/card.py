@@ -1,0 +1,101 @@
+"""What every compute finding has in common: its place in the model, its evidence and its capture command."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
+from tracelens_mcp.engine.findings.compute.table import MAX_ROWS, data_table
+from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.finding import Evidence, Finding, Saving
+from tracelens_mcp.engine.kernel.capture_commands import capture_command
+from tracelens_mcp.engine.text import NAME_WIDTH, duration, percent, plural, shorten
+from tracelens_mcp.engine.trace.tables import GpuKind
+
+
+def card(
+    kind: str,
+    works: Sequence[Work],
+    diagnosis: Diagnosis,
+    *,
+    method: str,
+    saving: Saving | None = None,
+    remedy: Remedy | None = None,
+    more_advice: str = "",
+) -> Finding:
+    """One finding for works of a category. `diagnosis` is that of the first, which the text is about."""
+    lead = works[0]
+    time_us = sum(work.time_us for work in works)
+    command, how_to_capture = _capture(lead)
+    action = f"For {lead.label}{_place(lead)}: {diagnosis.fix}"
+    listed = f" The table has the first {MAX_ROWS}." if len(works) > MAX_ROWS else ""
+    return Finding(
+        tier="compute",
+        kind=kind,
+        category=lead.unit.category,
+        title=f"{display_name(lead.unit.category)}: {diagnosis.cause}",
+        insight=f"{_measured(lead)} {diagnosis.why}{_others(works, time_us)}",
+        action=action,
+        time_us=time_us,
+        saving=saving,
+        evidence=_evidence(lead),
+        identification=f"{plural(sum(work.calls for work in works), 'call')} of {_kinds(works)}, {duration(time_us)} "
+        f"in all ({percent(lead.case.share_pct(time_us))} of the GPU timeline). {method}{listed}",
+        data=data_table(works),
+        reasoning=f"{diagnosis.why} {diagnosis.mechanism}",
+        resolution=" ".join(filter(None, (action, more_advice, how_to_capture))),
+        remedy=remedy,
+        events=np.concatenate([work.events for work in works]),
+        caveat=diagnosis.caveat,
+        library=lead.library,
+        command=command,
+    )
+
+
+def _measured(work: Work) -> str:
+    taken = f"{work.label} takes {duration(work.call_us)} a call"
+    if work.limit is None or work.efficiency is None:
+        return f"{taken}, {plural(work.calls, 'time')}."
+    efficiency = percent(100 * work.efficiency) if work.efficiency >= 0.001 else "under 0.1%"
+    return f"{taken}, {efficiency} of {work.limit.ceiling}."
+
+
+def _others(works: Sequence[Work], time_us: float) -> str:
+    return f" With {_kinds(works[1:], 'more ')}: {duration(time_us)} in all." if len(works) > 1 else ""
+
+
+def _kinds(works: Sequence[Work], adjective: str = "") -> str:
+    noun = "kernel" if works[0].unit.call is None else "shape" if works[0].shapes else "op"
+    return plural(len(works), adjective + noun)
+
+
+def _place(work: Work) -> str:
+    module = f" in {shorten(work.module, 80)}" if work.module else ""
+    # A path's end tells most.
+    return module + (f" at {shorten(work.source[::-1], 90)[::-1]}" if work.source else "")
+
+
+def _evidence(work: Work) -> list[Evidence]:
+    category = {"category": work.unit.category}
+    calls = [Evidence("roofline", category)] if work.unit.cost else []
+    if work.source:
+        calls.append(Evidence("top_ops", {"by": "source", **category, "name": shorten(work.unit.name, NAME_WIDTH)}))
+    return [*calls, Evidence("top_ops", {"by": "kernel", **category})]
+
+
+def _capture(work: Work) -> tuple[str | None, str]:
+    """The command for a typical launch of the main kernel, and what to know before running it."""
+    view = work.case.view
+    gpu, row = view.trace.gpu, int(view.rows[work.typical_event])
+    if work.vendor is None or gpu.kind[row] != GpuKind.KERNEL:
+        return None, ""
+    earlier = int(np.count_nonzero((gpu.name[:row] == gpu.name[row]) & (gpu.device[:row] == gpu.device[row])))
+    kernel = view.trace.gpu_name(row)
+    note = (
+        f"The capture command takes launch {earlier + 1} of {kernel_label(kernel)}, as numbered in this trace. "
+        "Profilers count from process start, so add the launches made before recording began; `counters` reads "
+        "the result."
+    )
+    return capture_command(work.vendor, kernel, earlier), note

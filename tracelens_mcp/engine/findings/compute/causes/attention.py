@@ -1,0 +1,128 @@
+"""Why fused attention is slow: its lengths and heads, and the backend that ran it."""
+
+from math import ceil
+
+from tracelens_mcp.engine.findings.compute.causes.settings import half_precision
+from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
+from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.text import plural
+
+_QUERY_TILE = 128
+_SHORT = 512
+_LONG = 8192
+_HEAD_SIZES = (32, 64, 96, 128, 192, 256)
+_BELOW_GEMMS = (
+    "Attention seldom reaches the share that this saving assumes unless sequences are long and heads are 128 wide."
+)
+
+
+def in_fp32(work: Work) -> Diagnosis | None:
+    if work.sizes.get("dtype") != "fp32":
+        return None
+    return Diagnosis(
+        "FP32 attention, which flash kernels do not take",
+        f"Q, K and V are FP32, so it ran on {kernel_label(work.kernel)}.",
+        f"{half_precision(work)} around it.",
+        "The fastest attention kernels exist only for 16-bit and 8-bit types.",
+    )
+
+
+def too_few_blocks(work: Work) -> Diagnosis | None:
+    if work.model != "attention" or work.compute_units is None:
+        return None
+    sizes = work.sizes
+    tiles = sizes["B"] * sizes["Hq"] * ceil(sizes["Sq"] / _QUERY_TILE)
+    if max(tiles, work.blocks or 0) > 0.6 * work.compute_units:
+        return None
+    keys = ", or use a kernel that splits the keys (flash decoding)" if sizes["Sk"] > 4 * sizes["Sq"] else ""
+    return Diagnosis(
+        "too few heads and queries to fill the GPU",
+        f"Batch {sizes['B']} × {plural(sizes['Hq'], 'head')} × {plural(sizes['Sq'], 'query', 'queries')} makes "
+        f"{plural(work.blocks or tiles, 'block')} for {work.all_compute_units}.",
+        f"batch about {ceil(work.compute_units / max(work.blocks or tiles, 1))} times as many sequences{keys}.",
+        "A block takes one tile of one head's queries, and walks through all the keys alone.",
+    )
+
+
+def odd_head_size(work: Work) -> Diagnosis | None:
+    if work.model != "attention" or (width := work.sizes["dqk"]) in _HEAD_SIZES or width > _HEAD_SIZES[-1]:
+        return None
+    padded = next(size for size in _HEAD_SIZES if size > width)
+    return Diagnosis(
+        "a head size that kernels pad",
+        f"Kernels are built for a few head sizes, so {width} is likely run as {padded}.",
+        f"if the architecture is yours to choose, use heads of 64 or 128; otherwise {_other_backend(work)}.",
+        "The padded columns are loaded and multiplied like the rest.",
+    )
+
+
+def short_sequences(work: Work) -> Diagnosis | None:
+    if work.model != "attention" or (keys := _keys(work)) >= _SHORT:
+        return None
+    return Diagnosis(
+        "short sequences",
+        f"With {plural(keys, 'key')}, each block ends after {plural(ceil(keys / _QUERY_TILE), 'tile')} of them, so "
+        "its start and write-back are most of its time.",
+        f"{_other_backend(work)}.",
+        "Flash kernels hide their loads behind a long loop over the keys, and are tuned for thousands of them.",
+        _BELOW_GEMMS,
+    )
+
+
+def slow_backend(work: Work) -> Diagnosis | None:
+    if work.library == "AOTriton":
+        backend = "AOTriton, PyTorch's portable Triton kernel"
+    elif work.runs(r"fmha_cutlass"):
+        backend = "the memory-efficient backend, which PyTorch picks when a mask or the dtype rules out flash"
+    elif work.runs(r"flash_(fwd|bwd)") and not work.runs(r"(?i)sm(9|10)0") and _is_hopper_or_later(work):
+        backend = "FlashAttention-2, which does not use this GPU's asynchronous matrix instructions"
+    else:
+        return None
+    unmasked = "pass is_causal=True in place of a causal mask, and " if work.runs(r"fmha_cutlass") else ""
+    is_long = work.model == "attention" and _keys(work) >= _LONG
+    length = f"At {_keys(work):,} keys the length is no obstacle. " if is_long else ""
+    return Diagnosis(
+        "long sequences on a slow backend" if is_long else "a slow attention backend",
+        f"{length}It ran on {backend}.",
+        f"{unmasked}{_other_backend(work)}.",
+        "Backends differ in how well they overlap the softmax with the two products, on each generation of GPU.",
+    )
+
+
+def narrow_heads(work: Work) -> Diagnosis | None:
+    if work.model != "attention" or work.sizes["dqk"] > 64:
+        return None
+    sizes = work.sizes
+    mask = ", and a causal mask wastes half of each tile on the diagonal" if sizes["causal"] else ""
+    return Diagnosis(
+        "narrow heads, where the softmax outweighs the products",
+        f"With heads of {sizes['dqk']} and {plural(_keys(work), 'key')}, each exponential has few FLOPs{mask}.",
+        f"if the architecture is yours to choose, use {max(sizes['Hq'] * sizes['dqk'] // 128, 1)} heads of 128; "
+        f"otherwise {_other_backend(work)}.",
+        "The softmax runs on the vector units and costs the same for each score, whatever the head size.",
+        _BELOW_GEMMS,
+    )
+
+
+CAUSES: tuple[Diagnose, ...] = (in_fp32, too_few_blocks, odd_head_size, short_sequences, slow_backend, narrow_heads)
+
+
+def _keys(work: Work) -> int:
+    return ceil(int(work.sizes["Sk"]) / int(work.sizes.get("sequences", 1)))
+
+
+def _is_hopper_or_later(work: Work) -> bool:
+    arch = work.case.arch
+    return work.vendor == "nvidia" and arch is not None and (arch.compute_capability or "").startswith(("9.", "10."))
+
+
+def _other_backend(work: Work) -> str:
+    if work.vendor == "amd" and work.library in ("AITER", "CK"):
+        return "compare AITER's assembly, CK and Triton kernels at this shape"
+    if work.vendor == "amd":
+        return 'try AITER\'s flash_attn_func, or CK with torch.backends.cuda.preferred_rocm_fa_library("ck")'
+    newer = " or FlashAttention-3" if _is_hopper_or_later(work) else ""
+    backend = "FLASH" if work.library == "cuDNN" else "CUDNN"
+    if work.library == "cuDNN" and newer:
+        return "compare it with FlashAttention-3 at this shape"
+    return f"try torch.nn.attention.sdpa_kernel(SDPBackend.{backend}_ATTENTION){newer}"

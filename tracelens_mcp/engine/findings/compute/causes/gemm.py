@@ -1,0 +1,178 @@
+"""Why a matrix product is slow: its sizes against the tiles, and the tiles against the GPU."""
+
+import re
+
+from tracelens_mcp.engine.analyses.estimate import Product, Tiling, misaligned
+from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, tune_gemms
+from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
+from tracelens_mcp.engine.findings.compute.work import Work
+from tracelens_mcp.engine.text import plural, size
+
+_TILE_IN_NAME = re.compile(r"(?:_MT|tilesize|gemm_(?:[a-z]\w*?_)?|nvjet_\w*?_)([1-9]\d{0,2})x([1-9]\d{0,2})(?!\d)")
+_STREAM_K = r"_SK[1-9]|(?i:stream_?k)"  # these share the last wave's work out evenly
+_SMALL = 32
+_FEW_ROWS = 256
+_NARROW = 128
+_LONG_K = 8  # times the output's longer side
+
+
+def small_matrices(work: Work) -> Diagnosis | None:
+    if (product := _product(work)) is None or product.batch == 1 or sorted(product[1:])[1] > _SMALL:
+        return None
+    tiling = _tiling(work)
+    filled = f", which fill {tiling.tile_fill:.1%} of the kernel's {_tile(tiling)} tile" if tiling else ""
+    return Diagnosis(
+        "a large batch of very small matrices",
+        f"It is {product.batch:,} products of {product.m}×{product.k} by {product.k}×{product.n}{filled}.",
+        f"write it as a broadcast multiply and a sum and {compile_it(work)}; if it is attention, call "
+        "scaled_dot_product_attention.",
+        "A GEMM kernel gives each matrix at least one whole tile, and computes the padding too.",
+    )
+
+
+def just_past_a_tile(work: Work) -> Diagnosis | None:
+    if work.is_memory_bound or (tiling := _tiling(work)) is None or tiling.tile_fill > 0.9:
+        return None
+    sides = {"M": (tiling.product.m, tiling.tile_m), "N": (tiling.product.n, tiling.tile_n)}
+    past = {name: (n, n % tile) for name, (n, tile) in sides.items() if n > tile and 0 < n % tile <= tile // 8}
+    if not past:
+        return None
+    odd = " Its rows are not 16-byte aligned either." if work.unit.cost and misaligned(work.unit.cost) else ""
+    return Diagnosis(
+        "sizes just past a tile multiple",
+        f"{' and '.join(f'{name}={n} is {over}' for name, (n, over) in past.items())} past a multiple of the "
+        f"{_tile(tiling)} tile: {1 - tiling.tile_fill:.0%} of its {tiling.tiles:,} tiles' area is padding, on "
+        f"{work.all_compute_units}.{odd}",
+        f"cut {' and '.join(f'{name} to {n - over}' for name, (n, over) in past.items())} if the model allows; "
+        f"otherwise pad to a multiple of 64 and {tune_gemms(work)}.",
+        "A tile that holds one row of output takes as long as a full one.",
+    )
+
+
+def unaligned(work: Work) -> Diagnosis | None:
+    cost = work.unit.cost
+    if cost is None or cost.math in ("matrix_fp32", "matrix_fp64") or _product(work) is None:
+        return None
+    if not (padded := misaligned(cost)):
+        return None
+    slow_kernel = " The library fell back to a kernel for unaligned data." if work.runs(r"align[12]\b") else ""
+    return Diagnosis(
+        "unaligned sizes",
+        f"With {' and '.join(f'{name}={work.sizes[name]}' for name in padded)}, rows of {work.sizes['dtype']} are "
+        f"not a multiple of 16 bytes.{slow_kernel}",
+        f"pad {' and '.join(f'{name} to {to}' for name, to in padded.items())}, or on to a multiple of 64, and "
+        "slice the result.",
+        "The fastest kernels load 16 bytes at a time, and need every row to start on such a boundary.",
+    )
+
+
+def reading_weights(work: Work) -> Diagnosis | None:
+    product, cost = _product(work), work.unit.cost
+    if product is None or cost is None or not work.is_memory_bound or product.batch > 1 or product.m > _FEW_ROWS:
+        return None
+    if (weights := work.sizes["weight_bytes"]) < 0.7 * cost.bytes:
+        return None
+    shorter = ", or store the weight in FP8 or INT4" if weights >= 2 * product.n * product.k else ""
+    return Diagnosis(
+        "few rows, so reading the weight is the cost",
+        f"With M={product.m}, the {size(weights)} weight is {weights / cost.bytes:.0%} of what it moves.",
+        f"{tune_gemms(work)}. To lower the roofline itself, put more rows through each call{shorter}.",
+        "Each weight is read from memory for only a few multiplications, and general kernels keep too few loads "
+        "in flight for that.",
+    )
+
+
+def skinny(work: Work) -> Diagnosis | None:
+    product, cost = _product(work), work.unit.cost
+    if product is None or cost is None or not work.is_memory_bound or min(product[1:]) > _NARROW:
+        return None
+    if _has_long_k(product) and too_few_tiles(work):
+        return None
+    narrow = " and ".join(f"{name}={n}" for name, n in zip("MNK", product[1:], strict=True) if n <= _NARROW)
+    return Diagnosis(
+        "tall and skinny, so limited by bandwidth",
+        f"With {narrow} it does only {(cost.flops or 0) / cost.bytes:.0f} FLOPs for each byte, and streams "
+        f"{size(cost.bytes)}.",
+        f"{tune_gemms(work)}, or merge it with the products that share its long operand, so that this is read once.",
+        "GEMM kernels are built to reuse what they load. Here there is little to reuse, and each tile's start "
+        "and write-back are most of its time.",
+    )
+
+
+def too_few_tiles(work: Work) -> Diagnosis | None:
+    product, tiling, units = _product(work), _tiling(work), work.compute_units
+    busy = work.blocks or (tiling.tiles if tiling else None)
+    if product is None or busy is None or units is None or busy > 0.6 * units:
+        return None
+    made = plural(busy, "block") if work.blocks or tiling is None else f"{plural(busy, 'tile')} of {_tile(tiling)}"
+    why = f"Its {product.m}×{product.n} output makes only {made} for {work.all_compute_units}"
+    mechanism = "One compute unit works on each tile, so the others have nothing to do."
+    if not _has_long_k(product):
+        fix = f"give it more rows, or merge it with products that share its input; otherwise {tune_gemms(work)}."
+        return Diagnosis("too few tiles to fill the GPU", f"{why}.", fix, mechanism)
+    parts = 2 ** max(min(units // busy, product.k // 512).bit_length() - 1, 1)
+    return Diagnosis(
+        "a small output and a long K leave too few tiles",
+        f"{why}, while K={product.k:,}.",
+        f"split K about {parts} ways: {tune_gemms(work)}, or reshape it into a bmm of {parts} slices and sum them.",
+        f"{mechanism} Splitting K gives each a slice, at the price of one small sum.",
+    )
+
+
+def partial_wave(work: Work) -> Diagnosis | None:
+    tiling = _tiling(work)
+    if tiling is None or tiling.wave_fill > 0.8 or work.runs(_STREAM_K) or work.is_memory_bound:
+        return None
+    if (work.blocks or 0) > tiling.tiles:  # K is split, so the tiles are not the whole grid
+        return None
+    return Diagnosis(
+        "a last wave of tiles that leaves the GPU part idle",
+        f"Its {tiling.tiles:,} tiles of {_tile(tiling)} take {plural(tiling.waves, 'wave')} on "
+        f"{work.all_compute_units}, which are {tiling.wave_fill:.0%} filled.",
+        f"{tune_gemms(work)}, or choose M (now {tiling.product.m}) so that the tiles come to just under a "
+        f"multiple of {tiling.compute_units}.",
+        "Tiles run in waves of one for each compute unit, and a part-filled wave takes as long as a full one.",
+    )
+
+
+def little_work(work: Work) -> Diagnosis | None:
+    product = _product(work)
+    if product is None or work.limit is None or work.limit.time_ns > 10_000:
+        return None
+    return Diagnosis(
+        "products too small to reach full speed",
+        f"M={product.m}, N={product.n}, K={product.k} is only {work.limit.time_ns / 1000:.2g} µs of work.",
+        "merge it with products that share its input (as Q, K and V do), or give it more rows.",
+        "Filling the pipeline and writing the tiles back take a few microseconds, which only a longer kernel hides.",
+    )
+
+
+CAUSES: tuple[Diagnose, ...] = (
+    *(small_matrices, just_past_a_tile, unaligned, reading_weights),
+    *(skinny, too_few_tiles, partial_wave, little_work),
+)
+
+
+def _product(work: Work) -> Product | None:
+    product = Product(*(work.sizes[name] for name in "BMNK")) if work.model == "gemm" else None
+    return product if product and min(product) > 0 else None
+
+
+def _tiling(work: Work) -> Tiling | None:
+    """Libraries differ in which side they name first: the grid decides, else the reading with fewer tiles."""
+    product, found, units = _product(work), _TILE_IN_NAME.search(work.kernel), work.compute_units
+    if product is None or found is None or not units:
+        return None
+    first, second = int(found[1]), int(found[2])
+    readings = [Tiling(product, second, first, units), Tiling(product, first, second, units)]
+    if "_MT" in work.kernel:  # Tensile sees the transposed product
+        return readings[0]
+    return min(readings, key=lambda tiling: (tiling.tiles != work.blocks, tiling.tiles))
+
+
+def _tile(tiling: Tiling) -> str:
+    return f"{tiling.tile_m}×{tiling.tile_n}"
+
+
+def _has_long_k(product: Product) -> bool:
+    return product.k >= max(_LONG_K * max(product.m, product.n), 1024)

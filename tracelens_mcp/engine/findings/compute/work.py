@@ -1,0 +1,176 @@
+"""A unit of work that no finding has claimed yet, with the evidence that diagnoses read."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_module, by_source
+from tracelens_mcp.engine.analyses.roofline import limit_of
+from tracelens_mcp.engine.analyses.workload import Unit, workload_of
+from tracelens_mcp.engine.costs.categories import library_of
+from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of
+from tracelens_mcp.engine.findings.finding import Case
+from tracelens_mcp.engine.kernel.capture_commands import Vendor
+from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.tables import GpuKind
+
+_VENDOR_BY_WARP_SIZE: dict[int | None, Vendor] = {64: "amd", 32: "nvidia"}
+_NAMESPACES = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
+
+
+class Work:
+    """Cheap to make: whatever needs the trace is worked out on first use."""
+
+    def __init__(self, case: Case, unit: Unit, time_us: float) -> None:
+        self.case = case
+        self.unit = unit
+        self.time_us = time_us
+        """Its credited time that is unclaimed."""
+        self.limit = limit_of(unit.cost, case.arch)
+        self.call_us = unit.time_ns / unit.count / 1000
+        self.is_part = False
+
+    def part(self, chosen: Mask) -> "Work":
+        """The same calls, with only some of `events`."""
+        view, events = self.case.view, self.events[chosen]
+        part = Work(self.case, self.unit, self.case.unclaimed_us(events))
+        launched = {view.trace.names[name] for name in np.unique(view.gpu.name[events]).tolist()}
+        part.kernels = tuple(kernel for kernel in self.kernels if kernel in launched) or self.kernels
+        part.events, part.calls, part.is_part = events, self.calls, True
+        return part
+
+    @property
+    def efficiency(self) -> float | None:
+        """1 is the roofline."""
+        return self.limit.time_ns / 1000 / self.call_us if self.limit and self.call_us else None
+
+    @property
+    def model(self) -> str | None:
+        return self.unit.cost.model if self.unit.cost else None
+
+    @property
+    def sizes(self) -> Mapping[str, Any]:
+        return self.unit.cost.parameters if self.unit.cost else {}
+
+    @property
+    def is_memory_bound(self) -> bool:
+        return self.limit is not None and self.limit.bound == "memory"
+
+    @cached_property
+    def events(self) -> Ints:
+        """The unit's events that have unclaimed time."""
+        events: Ints = self.unit.events[self.case.unclaimed_ns[self.unit.events] > 0]
+        return events
+
+    @cached_property
+    def calls(self) -> int:
+        return max(round(self.unit.count * len(self.events) / len(self.unit.events)), 1)
+
+    @cached_property
+    def operands(self) -> Operands:
+        return operands_of(self.unit.call.args if self.unit.call else {})
+
+    @cached_property
+    def shapes(self) -> list[str]:
+        return describe_operands(self.unit.call.args) if self.unit.call else []
+
+    @cached_property
+    def kernels(self) -> tuple[str, ...]:
+        """Longest-running first, without memsets unless there is nothing else."""
+        names = self.unit.call.kernels if self.unit.call else (self.unit.kernel,)
+        return tuple(name for name in names if not name.startswith("Memset")) or names
+
+    @property
+    def kernel(self) -> str:
+        return self.kernels[0]
+
+    @property
+    def library(self) -> str | None:
+        return next(filter(None, map(library_of, self.kernels)), None)
+
+    def runs(self, pattern: str) -> bool:
+        """Whether its main kernel's name matches."""
+        return re.search(pattern, self.kernel) is not None
+
+    def launching(self, pattern: str) -> Mask:
+        """Which of `events` have a name that matches."""
+        view = self.case.view
+        return named(view.trace.names, view.gpu.name[self.events], re.compile(pattern).search)
+
+    @cached_property
+    def kernels_per_call(self) -> float:
+        launched = np.count_nonzero(self.case.view.gpu.kind[self.unit.events] == GpuKind.KERNEL)
+        return max(int(launched) / self.unit.count, 1)
+
+    @cached_property
+    def typical_event(self) -> int:
+        """The launch of its main kernel that has the median duration."""
+        view = self.case.view
+        main = self.events[named(view.trace.names, view.gpu.name[self.events], self.kernel.__eq__)]
+        launches = main if len(main) else self.events
+        return int(launches[np.argsort(view.durations[launches], kind="stable")[len(launches) // 2]])
+
+    @cached_property
+    def blocks(self) -> int | None:
+        """In the grid of that launch."""
+        view = self.case.view
+        grid = view.trace.launch_shape(int(view.rows[self.typical_event])).grid
+        return prod(grid) if grid else None
+
+    @property
+    def compute_units(self) -> int | None:
+        arch, device = self.case.arch, self.case.view.device
+        return (arch.compute_units if arch else None) or (device.compute_units if device else None)
+
+    @property
+    def vendor(self) -> Vendor | None:
+        arch, device = self.case.arch, self.case.view.device
+        return (arch.vendor if arch else None) or _VENDOR_BY_WARP_SIZE.get(device.warp_size if device else None)
+
+    @property
+    def all_compute_units(self) -> str:
+        """Such as "132 SMs"."""
+        return f"{self.compute_units} {'SMs' if self.vendor == 'nvidia' else 'CUs'}"
+
+    @cached_property
+    def source(self) -> str | None:
+        return _known(by_source(self.case.view).label(self.typical_event))
+
+    @cached_property
+    def module(self) -> str | None:
+        return _known(by_module(self.case.view).label(self.typical_event))
+
+    @property
+    def name(self) -> str:
+        return shorten(self.unit.name, 60) if self.unit.call else kernel_label(self.kernel)
+
+    @property
+    def label(self) -> str:
+        """The op and its leading shapes."""
+        shapes = ", ".join(list(dict.fromkeys(self.shapes))[:3])
+        return f"{self.name} {shorten(shapes, 75)}".rstrip()
+
+
+def open_work(case: Case) -> list[Work]:
+    """Every unit with unclaimed time, the most first."""
+    workload = workload_of(case.view)
+    computing = workload.unit_of_event >= 0
+    unclaimed_ns = np.bincount(workload.unit_of_event[computing], case.unclaimed_ns[computing], len(workload.units))
+    order = np.argsort(-unclaimed_ns, kind="stable")[: np.count_nonzero(unclaimed_ns > 0)]
+    times_us = (unclaimed_ns[order] / 1000).tolist()
+    return [Work(case, workload.units[unit], time_us) for unit, time_us in zip(order.tolist(), times_us, strict=True)]
+
+
+def kernel_label(kernel: str) -> str:
+    """Short enough for a sentence."""
+    return shorten(_NAMESPACES.sub("", kernel), 60)
+
+
+def _known(label: str) -> str | None:
+    return None if label == UNATTRIBUTED else label
