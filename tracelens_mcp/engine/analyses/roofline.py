@@ -1,51 +1,24 @@
 """Each unit of work against the GPU's ceilings."""
 
-from dataclasses import dataclass
-
 from tracelens_mcp.engine.analyses.estimate.timing import predict
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.least_time import Limit as Limit
+from tracelens_mcp.engine.analyses.least_time import limit_of as limit_of
 from tracelens_mcp.engine.analyses.owners import example_id
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
-from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.costs.operands import describe_operands
 from tracelens_mcp.engine.costs.registry import depends_on_step
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
-from tracelens_mcp.engine.results.roofline import Bound, Roofline, RooflineRow
+from tracelens_mcp.engine.results.roofline import Roofline, RooflineRow
 from tracelens_mcp.engine.text import NAME_WIDTH, shorten
 from tracelens_mcp.engine.trace.view import View
 
 _WORTH_A_WARNING = 0.02  # of compute-kernel time
 _NAMED = 3
 _MAX_ASSUMPTIONS = 5
-
-
-@dataclass(frozen=True)
-class Limit:
-    """The least time that one call can take."""
-
-    time_ns: float
-    bound: Bound
-    ceiling: str
-    """Such as "708 TFLOPS" or "5.3 TB/s"."""
-    peak_time_ns: float | None
-
-
-def limit_of(cost: Cost | None, arch: Arch | None) -> Limit | None:
-    """None without a cost, a GPU model, or a ceiling for the op's math."""
-    if cost is None or arch is None:
-        return None
-    ceiling = arch.ceiling(cost.math) if cost.flops and cost.math else None
-    if cost.flops and ceiling is None:
-        return None
-    memory_ns = cost.bytes / arch.bandwidth_gb_per_s
-    if cost.flops and ceiling and (compute_ns := cost.flops / ceiling.tflops / 1000) >= memory_ns:
-        peak_ns = cost.flops / ceiling.peak_tflops / 1000 if ceiling.peak_tflops else None
-        return Limit(compute_ns, "compute", f"{ceiling.tflops:g} TFLOPS", peak_ns)
-    peak_ns = cost.bytes / arch.peak_bandwidth_gb_per_s if arch.peak_bandwidth_gb_per_s else None
-    return Limit(memory_ns, "memory", f"{arch.bandwidth_gb_per_s / 1000:g} TB/s", peak_ns)
 
 
 def coverage_pct(view: View, *, generic: bool = True) -> float | None:

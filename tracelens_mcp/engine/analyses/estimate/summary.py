@@ -2,7 +2,8 @@
 
 from tracelens_mcp.engine.analyses.estimate.problem import Problem
 from tracelens_mcp.engine.analyses.estimate.tiling import VECTOR_BYTES, Tiling, misaligned
-from tracelens_mcp.engine.analyses.estimate.timing import prediction, roofline_times_us
+from tracelens_mcp.engine.analyses.estimate.timing import prediction
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
@@ -27,18 +28,17 @@ def estimate(problem: Problem, arch: Arch) -> Estimate:
         warnings=[*(Notice("assumed", text) for text in cost.assumptions), *_fit_notices(cost, arch)],
         next=_NEXT,
     )
-    ceiling, predicted = arch.ceiling(math), prediction(cost, arch)
-    if ceiling is None or predicted is None:
+    ceiling, limit, predicted = arch.ceiling(math), limit_of(cost, arch), prediction(cost, arch)
+    if ceiling is None or limit is None or predicted is None:
         rates = ", ".join(sorted({*arch.peak_tflops, *arch.max_achievable_tflops}))
         message = f"{arch.name} has no known {math} rate, only {rates}. Pick another dtype, or pass an arch file."
         known.warnings.append(Notice("no_ceiling", message))
         return known
-    compute_us, memory_us = roofline_times_us(cost, ceiling, arch)
     timed = {
         "ceiling_tflops": ceiling.tflops,
         "ceiling_basis": ceiling.basis,
-        "bound": "compute" if compute_us >= memory_us else "memory",
-        "roofline_us": max(compute_us, memory_us),
+        "bound": limit.bound,
+        "roofline_us": limit.time_ns / 1000,
         "predicted_us": predicted.time_us,
         "predicted_tflops": flops / predicted.time_us / 1e6,
         "tiling": predicted.tiling and _tiles(predicted.tiling),

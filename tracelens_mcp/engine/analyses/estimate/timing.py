@@ -6,9 +6,10 @@ from math import ceil, prod
 
 from tracelens_mcp.engine.analyses.estimate.calibration import Calibration, calibration_for
 from tracelens_mcp.engine.analyses.estimate.tiling import Product, Tiling, misaligned
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.costs.model import Cost
-from tracelens_mcp.engine.hardware.arch import Arch, Ceiling
+from tracelens_mcp.engine.hardware.arch import Arch
 
 _TILES = (
     *((256, 256), (256, 192), (256, 128), (192, 128), (128, 128), (256, 64), (128, 64), (64, 64)),
@@ -52,7 +53,8 @@ def predict(cost: Cost, arch: Arch) -> float | None:
 def prediction(cost: Cost, arch: Arch) -> Prediction | None:
     model = _MODELS.get(cost.model)
     ceiling = arch.ceiling(cost.math) if cost.math else None
-    if model is None or ceiling is None or not cost.flops:
+    limit = limit_of(cost, arch)
+    if model is None or ceiling is None or limit is None or not cost.flops:
         return None
     fit = calibration_for(arch)
     peak, peak_bandwidth = ceiling.peak_tflops, arch.peak_bandwidth_gb_per_s
@@ -63,12 +65,7 @@ def prediction(cost: Cost, arch: Arch) -> Prediction | None:
         found = model(cost, _Machine(tflops * 1e6, bandwidth * 1e3, element_bytes, arch.compute_units, fit))
     except KeyError:  # a user's cost model may take a family's name without giving its sizes
         return None
-    return replace(found, time_us=max(found.time_us, max(roofline_times_us(cost, ceiling, arch)) + fit.launch_us))
-
-
-def roofline_times_us(cost: Cost, ceiling: Ceiling, arch: Arch) -> tuple[float, float]:
-    """For the arithmetic alone, and for the memory traffic alone."""
-    return (cost.flops or 0) / ceiling.tflops / 1e6, cost.bytes / arch.bandwidth_gb_per_s / 1e3
+    return replace(found, time_us=max(found.time_us, limit.time_ns / 1000 + fit.launch_us))
 
 
 def _gemm(cost: Cost, machine: _Machine) -> Prediction:

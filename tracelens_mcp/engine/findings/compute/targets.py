@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.estimate.calibration import calibration_for
-from tracelens_mcp.engine.analyses.roofline import Limit
+from tracelens_mcp.engine.analyses.least_time import Limit
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.hardware.arch import Arch

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_module, by_source
-from tracelens_mcp.engine.analyses.roofline import limit_of
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of

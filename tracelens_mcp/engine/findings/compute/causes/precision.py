@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tracelens_mcp.engine.analyses.roofline import Limit, limit_of
+from tracelens_mcp.engine.analyses.least_time import Limit, limit_of
 from tracelens_mcp.engine.costs.ceilings import is_tf32_kernel
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.findings.compute.causes.settings import half_precision, is_xla
