@@ -56,6 +56,15 @@ def duration(microseconds: float | None) -> str:
     return f"{microseconds:.1f} µs" if abs(microseconds) < 1000 else f"{microseconds / 1000:,.2f} ms"
 
 
+def signed_duration(microseconds: float) -> str:
+    return f"+{duration(microseconds)}" if microseconds > 0 else duration(microseconds)
+
+
+def milliseconds(time_us: float) -> str:
+    """A bare figure for a report's tables: without separators, and to the microsecond under 1 ms."""
+    return f"{time_us / 1000:z.{2 if abs(time_us) >= 1000 else 3}f}"
+
+
 def size(count: float | None) -> str:
     """Bytes in decimal units."""
     if count is None:

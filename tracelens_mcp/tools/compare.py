@@ -2,7 +2,7 @@
 
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.compare import ChangeRow, ComparedBy, Comparison
-from tracelens_mcp.engine.text import duration, number, table
+from tracelens_mcp.engine.text import duration, number, signed_duration, table
 from tracelens_mcp.tools.framework.arguments import PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.references import ReferenceArguments
@@ -40,8 +40,7 @@ def render(result: Comparison) -> str:
     parts = [
         f"**Verdict: {result.verdict}.** The trace takes {duration(result.total_us)} against "
         f"{duration(result.reference_total_us)}{' per step' if result.per_step else ''}: "
-        f"{'+' if result.total_delta_us > 0 else ''}{duration(result.total_delta_us)} "
-        f"({result.total_delta_pct:+.1f}%). Noise: {noise}.",
+        f"{signed_duration(result.total_delta_us)} ({result.total_delta_pct:+.1f}%). Noise: {noise}.",
         f"- Trace: {result.scope.describe()}\n- Reference: {result.reference_scope.describe()}",
     ]
     if cells:

@@ -1,6 +1,8 @@
 """The `write_analysis` tool."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +15,12 @@ from tracelens_mcp.engine.results.write_analysis import Headline, WrittenAnalysi
 from tracelens_mcp.engine.text import duration, escape, table
 from tracelens_mcp.tools.framework.arguments import Arguments
 from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.references import ReferenceArguments, about
 from tracelens_mcp.tools.framework.scoping import CostedArguments
 
 if TYPE_CHECKING:
     from tracelens_mcp.engine.findings.ranking import Ranked, Ranking
+    from tracelens_mcp.engine.outputs.report.document import Report
 
 HEADLINES = 5
 
@@ -28,11 +32,9 @@ class Note(Arguments):
     """Your words."""
 
 
-class WriteAnalysisArguments(CostedArguments):
+class WriteAnalysisArguments(ReferenceArguments, CostedArguments):
     output_dir: str
     """Folder for analysis.md and its pictures."""
-    reference: str | None = None
-    """A second run to compare against."""
     notes: list[Note] = Field(default_factory=list, max_length=100)
     """Your own remarks, shown in the report as yours."""
     overwrite: bool = False
@@ -52,26 +54,19 @@ def run(arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnaly
     folder = workspace.access.writable(arguments.output_dir)
     if folder.is_file():
         raise TraceLensError("bad_argument", f"{folder} is a file. output_dir is the folder to put analysis.md in.")
-    if not is_id(arguments.trace) and is_bundle(path := workspace.access.readable(arguments.trace), workspace.access):
+    with about("trace") if arguments.reference else contextlib.nullcontext():
+        path = None if is_id(arguments.trace) else workspace.access.readable(arguments.trace)
+    if path and is_bundle(path, workspace.access):
         return _on_kernel(path, folder, arguments, workspace)
     return _on_trace(folder, arguments, workspace)
 
 
 def _on_trace(folder: Path, arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
-    from tracelens_mcp.engine.outputs.plots.canvas import import_matplotlib
+    report, inputs = (_standalone if arguments.reference is None else _comparative)(arguments, workspace)
 
-    arch = arguments.given_arch(workspace)
-    importing = threading.Thread(target=import_matplotlib)
-    importing.start()
-    job = arguments.job(workspace)
-    importing.join()
-
-    from tracelens_mcp.engine.findings.ranking import rank_findings
     from tracelens_mcp.engine.outputs.report.document import write_report
-    from tracelens_mcp.engine.outputs.report.standalone import standalone_report
 
-    report = standalone_report(rank_findings(job, arguments.scope, arch))
-    destination = Destination(workspace.access, arguments.overwrite, job.files)
+    destination = Destination(workspace.access, arguments.overwrite, inputs)
     path = write_report(report, folder, destination, [(note.finding, note.text) for note in arguments.notes])
     return WrittenAnalysis(
         path=str(path),
@@ -80,6 +75,38 @@ def _on_trace(folder: Path, arguments: WriteAnalysisArguments, workspace: Worksp
         warnings=list(report.warnings),
         next="Read analysis.md. To add what you learn from the source, call again with notes.",
     )
+
+
+def _standalone(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tuple[Report, tuple[Path, ...]]":
+    arch = arguments.given_arch(workspace)
+    with _importing_matplotlib():
+        job = arguments.job(workspace)
+
+    from tracelens_mcp.engine.findings.ranking import rank_findings
+    from tracelens_mcp.engine.outputs.report.standalone import standalone_report
+
+    return standalone_report(rank_findings(job, arguments.scope, arch)), job.files
+
+
+def _comparative(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tuple[Report, tuple[Path, ...]]":
+    from tracelens_mcp.engine.findings.comparative import rank_against
+    from tracelens_mcp.engine.outputs.report.comparative import comparative_report
+
+    with _importing_matplotlib():
+        pair, inputs = arguments.pair(workspace, arguments.given_arch(workspace), median_ranks=True)
+    return comparative_report(pair, rank_against(pair)), inputs
+
+
+@contextlib.contextmanager
+def _importing_matplotlib() -> Iterator[None]:
+    from tracelens_mcp.engine.outputs.plots.canvas import import_matplotlib
+
+    importing = threading.Thread(target=import_matplotlib)
+    importing.start()
+    try:
+        yield
+    finally:
+        importing.join()
 
 
 def _headline(ranked: "Ranked", ranking: "Ranking") -> Headline:

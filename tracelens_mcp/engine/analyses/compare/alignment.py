@@ -4,58 +4,36 @@ The trees are folded first, so that all calls from one place are one node. Align
 step as for a thousand, and an extra call shifts nothing.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
+from tracelens_mcp.engine.analyses.compare.matches import (
+    Item,
+    Match,
+    calls_of,
+    category_in,
+    is_backward,
+    leading,
+    same_count,
+)
+from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Leaf, Place, Span
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
+from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
 
-_SAME_COUNT = 0.02
 _MOSTLY = 0.9
+_LAST_TWO_DIMENSIONS = re.compile(r"\d+,\d+,(\d+,\d+)\)")
 
-Item = tuple[Place, Leaf]
-"""A leaf, and what remains of the way to it."""
 Branches = dict[Span, list[Item]]
-
-
-@dataclass(frozen=True, eq=False)
-class Match:
-    """The same work on both sides. Every leaf is in exactly one match; one side may have none."""
-
-    place: Place
-    """The lowest point that both share."""
-    ours: list[Item]
-    theirs: list[Item]
-    replaced: bool = False
-    """Different ops do it, and not one for one."""
+ByCategory = dict[str, list[Item]]
+Sides = tuple[list[Item], list[Item]]
+Shared = dict[Span, Sides]
 
 
 def align(pair: Pair) -> list[Match]:
     ours, theirs = ([(_route(leaf, pair.have_ops), leaf) for leaf in side.run.leaves()] for side in pair.sides)
     shared = _spans(ours) & _spans(theirs)
     return list(_Aligner(pair).node((), _without_wrappers(ours, shared), _without_wrappers(theirs, shared)))
-
-
-def category_in(pair: Pair) -> Callable[[Leaf], str]:
-    return (lambda leaf: leaf.category) if pair.have_ops else (lambda leaf: leaf.kernel_category)
-
-
-def leading(items: Iterable[Item], key: Callable[[Leaf], str]) -> str | None:
-    """The key that takes most time."""
-    times = Counter[str]()
-    for _, leaf in items:
-        times[key(leaf)] += leaf.time_ns
-    return max(times, key=times.__getitem__, default=None)
-
-
-def calls_of(pair: Pair, side: Side, items: Iterable[Item]) -> int | float:
-    return side.count(sum(leaf.calls if pair.have_ops else leaf.launches for _, leaf in items))
-
-
-def same_count(count: float, other: float) -> bool:
-    return abs(count - other) <= _SAME_COUNT * max(count, other)
 
 
 def _route(leaf: Leaf, with_ops: bool) -> Place:
@@ -103,6 +81,21 @@ def _joined(branches: Iterable[list[Item]]) -> list[Item]:
 
 def _is_code(span: Span) -> bool:
     return span[0] != "op" and span != BACKWARD
+
+
+def _attention(unfused: ByCategory, fused: ByCategory) -> Sides | None:
+    """Without stacks, several replacements meet at the top level. Takes attention out from among the others."""
+    kernels = [name for name in fused if name.startswith("sdpa")]
+    others = [name for name in fused if name not in unfused and name not in kernels]
+    if not kernels or not others or "softmax" not in unfused or any(name in unfused for name in kernels):
+        return None
+    scores = {size for _, leaf in unfused["softmax"] for size in _LAST_TWO_DIMENSIONS.findall(leaf.shapes)}
+    taken = unfused.pop("softmax") + unfused.pop("gemm", [])
+    for name, items in unfused.items():
+        on_scores = [bool(scores.intersection(_LAST_TWO_DIMENSIONS.findall(leaf.shapes))) for _, leaf in items]
+        taken += [item for item, chosen in zip(items, on_scores, strict=True) if chosen]
+        unfused[name] = [item for item, chosen in zip(items, on_scores, strict=True) if not chosen]
+    return taken, _joined(map(fused.pop, kernels))
 
 
 class _Aligner:
@@ -153,34 +146,66 @@ class _Aligner:
             name = " vs ".join(" + ".join(name for _, name in spans[:3]) for spans in (ours, theirs))
             yield from self.node((*place, (ours[0][0], name)), _inside(here), _inside(there))
 
-    def _apart(
-        self, place: Place, left: Branches, right: Branches, shared: dict[Span, tuple[list[Item], list[Item]]]
-    ) -> Iterator[Match]:
-        """Pairs the one-sided branches. Takes from `shared` the ops that make up for them with extra calls."""
-        ours, theirs = self._by_category(left), self._by_category(right)
-        for category in dict.fromkeys([*ours, *theirs]):
-            here, there = ours.get(category, []), theirs.get(category, [])
-            if category in (COMMUNICATION, MEMCPY, BACKWARD[1]) or (here and there and not self._surplus(here, there)):
-                yield Match(place, ours.pop(category, []), theirs.pop(category, []))
-        here, there = _joined(ours.values()), _joined(theirs.values())
-        wanted = {1} if there and not here else {-1} if here and not there else {1, -1} if here else set()
-        for span, (mine, other) in list(shared.items()):
-            computes = leading(mine, self.category) != COMMUNICATION
-            if span[0] == "op" and computes and self._surplus(mine, other) in wanted:
-                del shared[span]
-                here, there = here + mine, there + other
-        if here and there:
-            yield Match(place, here, there, replaced=True)
-            return
-        for span, items in _branches(here + there).items():
-            yield Match((*place, span), _inside(items) if here else [], _inside(items) if there else [])
-        if own := [item for item in here + there if not item[0]]:
-            yield Match(place, own if here else [], own if there else [])
+    def _apart(self, place: Place, left: Branches, right: Branches, shared: Shared) -> Iterator[Match]:
+        """Pairs the one-sided branches, forward with forward and backward with backward."""
+        ours, theirs = _joined(left.values()), _joined(right.values())
+        for backward in (False, True):
+            here, there = ([item for item in items if is_backward(item[1]) == backward] for items in (ours, theirs))
+            lone, other_lone = self._by_branch_category(here), self._by_branch_category(there)
+            yield from self._one_for_one(place, lone, other_lone)
+            for category in (COMMUNICATION, MEMCPY):
+                if category in lone or category in other_lone:
+                    yield Match(place, lone.pop(category, []), other_lone.pop(category, []))
+            here, there = _joined(lone.values()), _joined(other_lone.values())
+            yield from self._unlike(place, *self._with_extra_calls(here, there, shared, backward))
 
-    def _by_category(self, branches: Branches) -> dict[str | None, list[Item]]:
-        found: dict[str | None, list[Item]] = {}
-        for span, items in branches.items():
-            found.setdefault(span[1] if span == BACKWARD else leading(items, self.category), []).extend(items)
+    def _one_for_one(self, place: Place, ours: ByCategory, theirs: ByCategory) -> Iterator[Match]:
+        """Takes out the categories with equally many calls on both sides, such as aten::mm for aten::addmm."""
+        for category in [each for each in ours if each in theirs and not self._surplus(ours[each], theirs[each])]:
+            yield Match(place, ours.pop(category), theirs.pop(category))
+
+    def _with_extra_calls(self, ours: list[Item], theirs: list[Item], shared: Shared, backward: bool) -> Sides:
+        """An op that only one side has may stand for extra calls of common ops. Those are taken from `shared`."""
+        wanted = {surplus for surplus, opposite in ((1, theirs), (-1, ours)) if opposite}
+        for span, (here, there) in list(shared.items()):
+            alike = span[0] == "op" and is_backward(here[0][1]) == backward
+            if alike and self._surplus(here, there) in wanted and leading(here, self.category) != COMMUNICATION:
+                del shared[span]
+                ours, theirs = ours + here, theirs + there
+        return ours, theirs
+
+    def _unlike(self, place: Place, ours: list[Item], theirs: list[Item]) -> Iterator[Match]:
+        if not (ours and theirs):
+            for span, items in _branches(ours + theirs).items():
+                yield Match((*place, span), _inside(items) if ours else [], _inside(items) if theirs else [])
+            if own := [item for item in ours + theirs if not item[0]]:
+                yield Match(place, own if ours else [], own if theirs else [])
+            return
+        here, there = self._by_leaf_category(ours), self._by_leaf_category(theirs)
+        if attention := _attention(here, there):
+            yield Match(place, *attention, replaced=True)
+        elif attention := _attention(there, here):
+            yield Match(place, *attention[::-1], replaced=True)
+        matrix, other_matrix = (
+            {name: side.pop(name) for name in list(side) if name.startswith(MATRIX_CATEGORIES)}
+            for side in (here, there)
+        )
+        yield from self._one_for_one(place, matrix, other_matrix)
+        ours, theirs = _joined([*here.values(), *matrix.values()]), _joined([*there.values(), *other_matrix.values()])
+        if ours or theirs:
+            yield Match(place, ours, theirs, replaced=bool(ours and theirs))
+
+    def _by_branch_category(self, items: list[Item]) -> ByCategory:
+        found: ByCategory = {}
+        for branch in (*_branches(items).values(), [item for item in items if not item[0]]):
+            if category := leading(branch, self.category):
+                found.setdefault(category, []).extend(branch)
+        return found
+
+    def _by_leaf_category(self, items: list[Item]) -> ByCategory:
+        found: ByCategory = {}
+        for item in items:
+            found.setdefault(self.category(item[1]), []).append(item)
         return found
 
     def _surplus(self, ours: list[Item], theirs: list[Item]) -> int:

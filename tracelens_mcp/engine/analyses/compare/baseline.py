@@ -17,6 +17,8 @@ from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
 from tracelens_mcp.engine.analyses.compare.run import Amount, Facts, Leaf, Place, Run, SpanKind, Tallied, Tally, Whole
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.hardware.catalog import bundled
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.base import Model
 from tracelens_mcp.engine.text import shorten
@@ -40,6 +42,7 @@ _LeafRow = tuple[Whole, str, Whole, str, str, Whole, Whole, Whole, Whole, Amount
 class _Document(Model):
     tracelens_baseline: int
     facts: Facts
+    idle_causes: dict[str, Whole]
     tallies: dict[Tallied, list[_TallyRow]]
     places: list[tuple[Whole, SpanKind, str]]
     """Numbered from 1. Each names the place around it, which comes earlier; 0 is the top level."""
@@ -48,14 +51,19 @@ class _Document(Model):
 
 
 class Baseline:
-    def __init__(self, path: Path, document: _Document) -> None:
+    def __init__(self, path: Path, document: _Document, arch: Arch | None) -> None:
         self.path = path
         self.facts = document.facts
+        self.arch = arch or next((known for known in bundled() if known.name == self.facts.arch), None)
+        self._idle_causes = document.idle_causes
         self._tallies = {by: {row[0]: Tally(*row[1:]) for row in document.tallies[by]} for by in _GROUPINGS}
         places: list[Place] = [()]
         for outer, kind, name in document.places:
             places.append((*places[outer][:MAX_DEPTH], (kind, name)))
         self._leaves = [Leaf(places[row[0]], row[1], document.kernels[row[2]], *row[3:]) for row in document.leaves]
+
+    def idle_causes(self) -> dict[str, int]:
+        return self._idle_causes
 
     def tallies(self, by: Tallied) -> dict[str, Tally]:
         return self._tallies[by]
@@ -78,7 +86,7 @@ def is_baseline(path: Path) -> bool:
         return False
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_baseline(path: Path, arch: Arch | None = None) -> Baseline:
     if path.stat().st_size > MAX_BYTES:
         raise TraceLensError("too_large", f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a baseline.")
     content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
@@ -89,7 +97,7 @@ def read_baseline(path: Path) -> Baseline:
             "Upgrade tracelens-mcp, or save the baseline again with this release.",
         )
     try:
-        baseline = Baseline(path, _Document.model_validate_json(content))
+        baseline = Baseline(path, _Document.model_validate_json(content), arch)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path, " ".join([".".join(map(str, first["loc"])), first["msg"]]).strip()) from None
@@ -124,6 +132,7 @@ def _text(run: Run) -> str:
     document = {
         FORMAT_KEY: VERSION,
         "facts": facts.model_dump(mode="json"),
+        "idle_causes": dict(sorted(run.idle_causes().items())),
         "tallies": tallies,
         "places": [(places[place[:-1]], *place[-1]) for place in prefixes[1:]],
         "kernels": list(kernels),

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tracelens_mcp.engine.analyses.compare.alignment import Match, align, calls_of, category_in, leading, same_count
+from tracelens_mcp.engine.analyses.compare.alignment import align
 from tracelens_mcp.engine.analyses.compare.describe import difference_of, place_name, work_of
+from tracelens_mcp.engine.analyses.compare.matches import Match, calls_of, category_in, leading, same_count
 from tracelens_mcp.engine.analyses.compare.pair import Pair, verdict_of
 from tracelens_mcp.engine.analyses.compare.places import frame_parts
 from tracelens_mcp.engine.analyses.compare.run import Tallied, Tally

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from tracelens_mcp.engine.analyses.compare.alignment import Item, Match, calls_of, leading, same_count
+from tracelens_mcp.engine.analyses.compare.matches import Item, Match, calls_of, leading, same_count
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.compare.run import Leaf, Place
 from tracelens_mcp.engine.text import NAME_WIDTH, number, shorten
@@ -14,6 +14,7 @@ Difference = Literal["ops", "calls", "dtypes", "shapes", "kernels", "speed"]
 
 TOP_LEVEL = "(top level)"
 _LISTED = 4
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _DTYPE = re.compile(r"\) (\w+)")
 
 
@@ -23,6 +24,11 @@ def place_name(place: Place, levels: int = 5) -> str:
     while len(names) > 1 and len(" > ".join(names)) > NAME_WIDTH:
         del names[0]
     return " > ".join(names) or TOP_LEVEL
+
+
+def brief_kernel(name: str, width: int) -> str:
+    """Without the words that most kernels share, so that what tells two apart survives the cut."""
+    return shorten(_BOILERPLATE.sub("", name), width)
 
 
 def op_name(leaf: Leaf) -> str:
@@ -37,6 +43,10 @@ def dtype_of(leaf: Leaf) -> str:
     return "+".join(dict.fromkeys(_DTYPE.findall(leaf.shapes)))
 
 
+def dimensions_of(leaf: Leaf) -> str:
+    return _DTYPE.sub(")", leaf.shapes)
+
+
 def difference_of(pair: Pair, match: Match) -> Difference:
     """The first thing that differs, of those that explain a change in time."""
     if match.replaced or not (match.ours and match.theirs):
@@ -46,7 +56,7 @@ def difference_of(pair: Pair, match: Match) -> Difference:
     same_ops = {op_name(leaf) for _, leaf in match.ours} == {op_name(leaf) for _, leaf in match.theirs}
     if pair.have_ops and _differ(match, dtype_of):
         return "dtypes"
-    if pair.have_ops and same_ops and _differ(match, lambda leaf: _DTYPE.sub(")", leaf.shapes)):
+    if pair.have_ops and same_ops and _differ(match, dimensions_of):
         return "shapes"
     return "kernels" if _differ(match, lambda leaf: leaf.kernel) else "speed"
 
@@ -59,7 +69,9 @@ def work_of(pair: Pair, side: Side, items: Sequence[Item], difference: Differenc
         return ops_of(pair, side, items)
     if difference == "kernels":
         kernels = len({leaf.kernel for _, leaf in items})
-        return shorten(leading(items, lambda leaf: leaf.kernel) or "", 70) + (f" +{kernels - 1}" if kernels > 1 else "")
+        return brief_kernel(leading(items, lambda leaf: leaf.kernel) or "", 70) + (
+            f" +{kernels - 1}" if kernels > 1 else ""
+        )
     shapes = shorten(leading(items, lambda leaf: leaf.shapes) or "", 80)
     dtype = leading(items, dtype_of) or ""
     return (
@@ -76,7 +88,8 @@ def ops_of(pair: Pair, side: Side, items: Sequence[Item]) -> str:
         groups.setdefault(name, []).append(item)
         times[name] += item[1].time_ns
     listed = [
-        f"{shorten(name, 45)} ×{number(calls_of(pair, side, groups[name]))}" for name, _ in times.most_common(_LISTED)
+        f"{brief_kernel(name, 45)} ×{number(calls_of(pair, side, groups[name]))}"
+        for name, _ in times.most_common(_LISTED)
     ]
     return ", ".join(listed) + (f" and {len(groups) - _LISTED} more" if len(groups) > _LISTED else "")
 

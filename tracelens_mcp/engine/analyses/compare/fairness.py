@@ -117,8 +117,12 @@ def _setting(pair: Pair) -> Iterator[Notice]:
         yield Notice("different_world_size", f"The jobs have {ours.world_size} and {theirs.world_size} ranks.")
 
 
+def gpu_name(side: Side) -> str | None:
+    return side.run.arch.name if side.run.arch else side.facts.arch or side.facts.scope.device_name
+
+
 def different_gpus(pair: Pair) -> tuple[str, str] | None:
-    ours, theirs = (side.facts.arch or side.facts.scope.device_name for side in pair.sides)
+    ours, theirs = (gpu_name(side) for side in pair.sides)
     return (ours, theirs) if ours and theirs and ours != theirs else None
 
 

@@ -14,15 +14,17 @@ from tracelens_mcp.engine.analyses.compare.places import own_ops, places_of
 from tracelens_mcp.engine.analyses.compare.run import Facts, Leaf, Tallied, Tally, clipped
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.groupings import GROUPINGS, by_category, counted_calls, shapes_of
+from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.owners import Labelling
 from tracelens_mcp.engine.analyses.timeline import credited_ns, timeline_of
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY, Unit, workload_of
 from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES, category_of_kernel
 from tracelens_mcp.engine.costs.operands import operands_of
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.trace.arrays import Groups
-from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class
 from tracelens_mcp.engine.trace.tables import HostKind
@@ -36,6 +38,7 @@ _NEARLY_ALL = 0.95
 class RecordedRun:
     job: Job
     view: View
+    given_arch: Arch | None = None
 
     def __post_init__(self) -> None:
         if not self.view.durations.any():
@@ -45,6 +48,13 @@ class RecordedRun:
     @functools.cached_property
     def facts(self) -> Facts:
         return _facts(self.view, clipped(self.job.path.name))
+
+    @property
+    def arch(self) -> Arch | None:
+        return arch_for(self.view, self.given_arch)[0]
+
+    def idle_causes(self) -> dict[str, int]:
+        return {cause: part.total for cause, part in idle_by_cause(self.view).items()}
 
     def tallies(self, by: Tallied) -> dict[str, Tally]:
         return _tallies(self.view, by)
@@ -84,7 +94,8 @@ def _facts(view: View, name: str) -> Facts:
         exposed_comm_ns=(timeline.communication - timeline.computation).total,
         summed_ns=int(view.durations.sum()),
         launches=len(view),
-        op_share=round(float(view.durations[own_ops(view) >= 0].sum() / view.durations.sum()), 4),
+        op_share=_share(view, own_ops(view) >= 0),
+        graph_share=_share(view, view.gpu.in_graph),
         stacks=trace.has(HostKind.FRAME),
         matrix_flops=_total_flops(matrix),
         matrix_shapes=[
@@ -98,6 +109,10 @@ def _facts(view: View, name: str) -> Facts:
         pace=pace_of(view),
         notices=view.notices,
     )
+
+
+def _share(view: View, chosen: Mask) -> float:
+    return round(float(view.durations[chosen].sum() / view.durations.sum()), 4)
 
 
 def _total_flops(units: list[Unit]) -> float | None:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Protocol
 from pydantic import Field
 
 from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import Model
 from tracelens_mcp.engine.results.scope import Covered
 from tracelens_mcp.engine.results.top_ops import Grouping
@@ -94,6 +95,7 @@ class Facts(Model):
     launches: Whole
     op_share: Amount
     """Of the summed time, the share that has an op."""
+    graph_share: Amount
     stacks: bool
     matrix_flops: Amount | None
     """Null unless nearly all matrix work has a cost."""
@@ -109,6 +111,12 @@ class Facts(Model):
 class Run(Protocol):
     @property
     def facts(self) -> Facts: ...
+
+    @property
+    def arch(self) -> Arch | None: ...
+
+    def idle_causes(self) -> Mapping[str, int]:
+        """Idle nanoseconds by cause."""
 
     def tallies(self, by: Tallied) -> Mapping[str, Tally]: ...
 

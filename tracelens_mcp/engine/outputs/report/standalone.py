@@ -14,7 +14,7 @@ from tracelens_mcp.engine.outputs.report.cards import score
 from tracelens_mcp.engine.outputs.report.document import Report
 from tracelens_mcp.engine.outputs.report.pictures import pictures_of
 from tracelens_mcp.engine.results.base import Page
-from tracelens_mcp.engine.text import EMPTY_CELL, Markup, duration, percent, plural, shorten, table
+from tracelens_mcp.engine.text import EMPTY_CELL, Markup, duration, milliseconds, percent, plural, shorten, table
 from tracelens_mcp.engine.trace.view import View
 
 LISTED_CATEGORY_PCT = 1.0
@@ -58,11 +58,6 @@ def metrics(view: View) -> dict[str, str]:
         "Exposed Copies %": share(whole.exposed_memcpy_us),
         "Top Bottleneck Category": f"{display_name(top.category)} ({compute_share(view, top)})" if top else EMPTY_CELL,
     }
-
-
-def milliseconds(time_us: float) -> str:
-    """Without separators, for the consumers; to the microsecond under 1 ms."""
-    return f"{time_us / 1000:.{2 if abs(time_us) >= 1000 else 3}f}"
 
 
 def compute_share(view: View, category: CategoryTime) -> str:

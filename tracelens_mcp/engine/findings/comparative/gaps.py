@@ -1,0 +1,171 @@
+"""Gathers aligned work into gaps: time over the reference's that has one cause and one fix."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tracelens_mcp.engine.analyses.compare.alignment import align
+from tracelens_mcp.engine.analyses.compare.describe import Difference, difference_of
+from tracelens_mcp.engine.analyses.compare.fairness import different_gpus
+from tracelens_mcp.engine.analyses.compare.matches import Item, Match, calls_of, category_in, is_backward, leading
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
+from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
+from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
+
+_NEARLY_ALL = 0.8
+_CLEARLY_SLOWER = 1.03
+_UNRELATED_CATEGORIES = 3
+_TINY_NS = 6000  # a kernel's fixed cost is 2 to 5 µs
+
+Cause = Literal[Difference, "unfused", "new", "overlap", "whole_gpu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    pair: Pair
+    category: str
+    cause: Cause
+    matches: list[Match]
+    """Largest excess first."""
+    offset_by_gains: bool = False
+    """Its category as a whole is no slower."""
+
+    @property
+    def ours(self) -> list[Item]:
+        return [item for match in self.matches for item in match.ours]
+
+    @property
+    def theirs(self) -> list[Item]:
+        return [item for match in self.matches for item in match.theirs]
+
+    @property
+    def time_us(self) -> float:
+        return credited_us(self.pair.trace, self.ours)
+
+    @property
+    def reference_us(self) -> float:
+        return credited_us(self.pair.reference, self.theirs)
+
+    @property
+    def is_tiny(self) -> bool:
+        return sum(leaf.time_ns for _, leaf in self.ours) < _TINY_NS * sum(leaf.launches for _, leaf in self.ours)
+
+    @property
+    def main(self) -> Match:
+        """The largest match with the gap's cause."""
+        return next((each for each in self.matches if cause_of(self.pair, each) == self.cause), self.matches[0])
+
+
+def gaps_of(pair: Pair) -> Iterator[Gap]:
+    """No leaf is in two gaps."""
+    matches = align(pair)
+    by_category = _by_category(pair, (match for match in matches if not match.replaced))
+    yield from _replacements(pair, [match for match in matches if match.replaced], by_category)
+    yield from _whole_gpu(pair, by_category)
+    for category, own in by_category.items():
+        # Work that only moved nets out within its category. A gain elsewhere hides no like-for-like loss, though.
+        losses = [
+            match for match in own if excess_us(pair, match) > 0 and cause_of(pair, match) not in ("new", "calls")
+        ]
+        if own and _beyond_noise(gap := _gap(pair, category, own)):
+            yield gap
+        elif losses and _beyond_noise(gap := _gap(pair, category, losses)):
+            yield replace(gap, offset_by_gains=True)
+
+
+def credited_us(side: Side, items: Iterable[Item]) -> float:
+    return side.us(sum(leaf.credited_ns for _, leaf in items))
+
+
+def summed_us(side: Side, items: Iterable[Item]) -> float:
+    return side.us(sum(leaf.time_ns for _, leaf in items))
+
+
+def excess_us(pair: Pair, match: Match) -> float:
+    return credited_us(pair.trace, match.ours) - credited_us(pair.reference, match.theirs)
+
+
+def cause_of(pair: Pair, match: Match) -> Cause:
+    if not match.theirs:
+        return "new"
+    if match.replaced:
+        fewer_there = calls_of(pair, pair.reference, match.theirs) < calls_of(pair, pair.trace, match.ours)
+        return "unfused" if fewer_there else "ops"
+    longer_us = summed_us(pair.trace, match.ours) - summed_us(pair.reference, match.theirs)
+    return "overlap" if 2 * longer_us < excess_us(pair, match) > 0 else difference_of(pair, match)
+
+
+def _gap(pair: Pair, category: str, matches: list[Match], cause: Cause | None = None) -> Gap:
+    ordered = sorted(matches, key=lambda match: -excess_us(pair, match))
+    weights = Counter[Cause]()
+    for match in ordered:
+        weights[cause_of(pair, match)] += round(1000 * max(excess_us(pair, match), 0))
+    return Gap(pair, category, cause or weights.most_common(1)[0][0], ordered)
+
+
+def _beyond_noise(gap: Gap) -> bool:
+    """By its category's spread, or the share of that which its part of the category would have."""
+    pair, spreads = gap.pair, list[float | None]()
+    for side, items in ((pair.trace, gap.ours), (pair.reference, gap.theirs)):
+        tally = side.run.tallies(pair.categories).get(leading(items, category_in(pair)) or "")
+        share = min(1, sum(leaf.time_ns for _, leaf in items) / max(tally.time_ns, 1)) if tally else 0
+        spreads.append(0 if tally is None else None if tally.spread_ns is None else share * tally.spread_ns)
+    return verdict_of(gap.time_us - gap.reference_us, gap.reference_us, pair.noise_us(*spreads)) == "slower"
+
+
+def _by_category(pair: Pair, matches: Iterable[Match]) -> dict[str, list[Match]]:
+    """A match that holds several categories, such as a new module, is split among them."""
+    category, found = category_in(pair), defaultdict[str, list[Match]](list)
+    for match in matches:
+        ours, theirs = ({category(leaf) for _, leaf in items} for items in (match.ours, match.theirs))
+        if ours and theirs and leading(match.ours, category) != leading(match.theirs, category):
+            found[leading(match.ours, category) or ""].append(match)
+            continue
+        for name in sorted(ours | theirs):
+            here, there = (
+                [item for item in items if category(item[1]) == name] for items in (match.ours, match.theirs)
+            )
+            found[name].append(Match(match.place, here, there))
+    return dict(found)
+
+
+def _replacements(pair: Pair, matches: list[Match], by_category: dict[str, list[Match]]) -> Iterator[Gap]:
+    """One gap for each piece of code, forward and backward together, wherever it is called from."""
+    category, groups = category_in(pair), defaultdict[tuple[str, bool], list[Match]](list)
+    for match in matches:
+        code = [name for kind, name in match.place if kind != "pass"]
+        attention = any(category(leaf).startswith("sdpa") for _, leaf in (*match.ours, *match.theirs))
+        groups[code[-1] if code else "", attention].append(match)
+    for own in groups.values():
+        gap = _gap(pair, "", own)
+        form = gap.theirs if gap.cause == "unfused" else gap.ours
+        name = leading([item for item in form if not is_backward(item[1])] or form, category) or ""
+        gap = _gap(pair, name, own + _moved(pair, gap, by_category), gap.cause)
+        if _beyond_noise(gap):
+            yield gap
+
+
+def _moved(pair: Pair, gap: Gap, by_category: dict[str, list[Match]]) -> list[Match]:
+    """Takes the matrix work that the reference does elsewhere instead, so that it does not count as saved."""
+    category, taken = category_in(pair), list[Match]()
+    for name in sorted({category(leaf) for _, leaf in gap.ours} - {category(leaf) for _, leaf in gap.theirs}):
+        if name.startswith(MATRIX_CATEGORIES) and all(match.theirs for match in by_category.get(name, ())):
+            taken += [match for match in by_category.get(name, ()) if not match.ours]
+            by_category[name] = [match for match in by_category.get(name, ()) if match.ours]
+    return taken
+
+
+def _whole_gpu(pair: Pair, by_category: dict[str, list[Match]]) -> Iterator[Gap]:
+    """When unrelated kernels all slow down on one GPU model, the GPU is the cause. Takes them from `by_category`."""
+    compute = {name: own for name, own in by_category.items() if name not in (COMMUNICATION, MEMCPY)}
+    unchanged = {name: [each for each in own if cause_of(pair, each) == "speed"] for name, own in compute.items()}
+    gaps = [_gap(pair, name, own) for name, own in unchanged.items() if own]
+    slower = [gap for gap in gaps if gap.time_us > _CLEARLY_SLOWER * gap.reference_us and _beyond_noise(gap)]
+    share = sum(gap.reference_us for gap in slower) / max(pair.reference.us(pair.reference.facts.computation_ns), 1e-9)
+    if len(slower) < _UNRELATED_CATEGORIES or share < _NEARLY_ALL or different_gpus(pair):
+        return
+    matches = [match for gap in gaps for match in gap.matches]
+    for name, own in unchanged.items():
+        by_category[name] = [match for match in by_category[name] if match not in own]
+    yield _gap(pair, max(slower, key=lambda gap: gap.time_us - gap.reference_us).category, matches, "whole_gpu")

@@ -1,0 +1,106 @@
+"""Idle time over the reference's."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import cast
+
+from tracelens_mcp.engine.analyses.compare.pair import Side, verdict_of
+from tracelens_mcp.engine.analyses.host_time import site_during
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.comparative.contest import Contest
+from tracelens_mcp.engine.findings.finding import DataTable, Evidence, Finding
+from tracelens_mcp.engine.results.compare import IDLE
+from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause
+from tracelens_mcp.engine.text import duration, number
+
+_ADVICE: dict[str, tuple[str, str, str]] = {
+    "host_bound": (
+        "host_bound",
+        "The host feeds the GPU more slowly",
+        "Find the host work that was added, or cut launch overhead with GPU graphs or torch.compile.",
+    ),
+    "input_pipeline": (
+        "input_pipeline",
+        "Fetching batches takes longer",
+        "Compare the data loaders: num_workers, pin_memory, prefetching, transforms and storage.",
+    ),
+    "sync": (
+        "regression",
+        "Synchronisation drains the GPU's queue",
+        "Remove the waits that the reference does not make: .item(), .cpu(), printing a tensor, pageable copies.",
+    ),
+    "allocation": (
+        "regression",
+        "The GPU waits for memory allocation",
+        "Remove empty_cache() calls, and keep shapes fixed or set expandable_segments:True.",
+    ),
+}
+_OTHERWISE = ("regression", "The GPU is idle for longer", "Compare idle_gaps and launches for the two runs.")
+
+
+def more_idle(contest: Contest) -> Iterator[Finding]:
+    pair, view = contest.pair, contest.run.view
+    ours, theirs = _by_cause(pair.trace), _by_cause(pair.reference)
+    time_us, reference_us = sum(ours.values()), sum(theirs.values())
+    # Faster kernels leave the GPU waiting longer for an unchanged host, and that is no loss.
+    freed_us = max(0.0, pair.reference.busy_us - pair.trace.busy_us)
+    gap_us = time_us - reference_us - freed_us
+    if verdict_of(gap_us, reference_us, pair.idle_noise_us) != "slower":
+        return
+    cause = cast(Cause, max(ours, key=lambda name: ours[name] - theirs.get(name, 0)))
+    kind, title, action = _ADVICE.get(cause, _OTHERWISE)
+    parts = idle_by_cause(view)
+    site = site_during(view.trace, parts[cause])
+    launches = [number(side.count(side.facts.launches)) for side in pair.sides]
+    insight = f"The GPU is idle {contest.against(time_us, reference_us)}, mostly as {MEANINGS[cause]}."
+    insight += f" The host is then in {site.describe()}." if site else ""
+    insight += f" There are {launches[0]} GPU events against {launches[1]}." if launches[0] != launches[1] else ""
+    if pair.reference.facts.graph_share > 0.5 > pair.trace.facts.graph_share:
+        action = "Replay the step from a CUDA or HIP graph, as the reference does."
+    yield Finding(
+        tier="system",
+        kind=kind,
+        category=None,
+        title=title,
+        insight=insight,
+        action=action,
+        time_us=contest.whole_us(time_us),
+        saving=contest.saving(gap_us),
+        evidence=[Evidence("compare", {"by": "category", "name": IDLE}), Evidence("idle_gaps")],
+        identification="Idle time of both runs by cause. Warm-up, the profiler's own time and waits for unrecorded "
+        "work are left out.",
+        data=_table(ours, theirs, cause),
+        reasoning=f"The largest growth is in {cause}: {MEANINGS[cause]}.",
+        resolution=f"{action} Then record again, and compare with the same reference.",
+        remedy=Remedy(
+            host=functools.reduce(operator.or_, (part for name, part in parts.items() if name in ours)),
+            host_factor=1 - gap_us / time_us,
+        ),
+        caveat=_caveat(contest, freed_us),
+    )
+
+
+def _by_cause(side: Side) -> dict[str, float]:
+    """On the scale of the pair's idle time."""
+    scale = side.idle_us / side.facts.idle_ns if side.facts.idle_ns else 0
+    return {name: scale * time for name, time in side.run.idle_causes().items() if name not in NOT_THE_WORKLOAD}
+
+
+def _table(ours: dict[str, float], theirs: dict[str, float], cause: str) -> DataTable:
+    names = sorted(ours.keys() | theirs.keys(), key=lambda name: (theirs.get(name, 0) - ours.get(name, 0), name))
+    rows = [
+        (f"Idle: {name}", f"{duration(ours.get(name, 0))} against {duration(theirs.get(name, 0))}", name == cause)
+        for name in names
+    ]
+    return DataTable(("Metric", "Value", "Flagged"), rows)
+
+
+def _caveat(contest: Contest, freed_us: float) -> str | None:
+    notes = []
+    if contest.pair.trace.facts.stacks and not contest.pair.reference.facts.stacks:
+        notes.append("Only the trace recorded Python stacks, which may be the whole cause: record both alike.")
+    if freed_us > 0.01 * contest.pair.trace.idle_us:
+        notes.append(f"The saving leaves out {duration(freed_us)}, by which the trace's GPU work is shorter.")
+    return " ".join(notes) or None

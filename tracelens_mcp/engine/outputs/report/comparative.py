@@ -1,0 +1,150 @@
+"""The report on one run against another. Trace 1 is the trace, and trace 2 the reference."""
+
+from collections import Counter
+
+from tracelens_mcp.engine.analyses.character import character_of
+from tracelens_mcp.engine.analyses.compare.describe import op_name
+from tracelens_mcp.engine.analyses.compare.fairness import different_gpus, gpu_name
+from tracelens_mcp.engine.analyses.compare.matches import category_in
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
+from tracelens_mcp.engine.analyses.compare.summary import compare
+from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT
+from tracelens_mcp.engine.findings.ranking import Ranking
+from tracelens_mcp.engine.outputs.plots.change import change_png
+from tracelens_mcp.engine.outputs.report import appendix, standalone
+from tracelens_mcp.engine.outputs.report.document import Picture, Report
+from tracelens_mcp.engine.results.compare import Comparison
+from tracelens_mcp.engine.text import (
+    EMPTY_CELL,
+    Markup,
+    duration,
+    milliseconds,
+    percent,
+    shorten,
+    signed_duration,
+    table,
+)
+
+_GAINS_NAMED = 3
+
+
+def comparative_report(pair: Pair, ranking: Ranking) -> Report:
+    case, character = ranking.case, character_of(ranking.case.view)
+    names, by_category = _names(pair), compare(pair, "category")
+    little = f"by {SCORE_FLOOR_PCT:g}% of the time or more"
+    return Report(
+        ranking=ranking,
+        title=f"{shorten(character.model or 'Workload', 60)} - Comparative Analysis: {names[0]} vs {names[1]}",
+        summary=" ".join([standalone.describe_run(case, character), *_summary(pair, ranking, by_category)]),
+        metrics=_metrics(pair, names),
+        top_operations=_top_operations(pair, ranking),
+        warnings=case.notices,
+        pictures=[Picture("change.png", "What changed from the reference to the trace", change_png(by_category))],
+        model=appendix.model_facts(character),
+        hardware={**appendix.hardware_facts(case), "Trace 2 Platform": gpu_name(pair.reference) or "Unknown GPU"},
+        blind_spots=[
+            "What both runs do badly. Write the report without reference for that.",
+            *appendix.blind_spots(case),
+        ],
+        nothing_found={
+            "compute": f"No category of kernels is slower than in the reference {little}.",
+            "fusion": f"No fusion in the reference makes it faster {little}.",
+            "system": f"Idle time, copies and communication do not exceed the reference's {little}.",
+        },
+    )
+
+
+def _names(pair: Pair) -> tuple[str, str]:
+    """By the first thing that tells the sides apart."""
+    ours, theirs = (side.facts for side in pair.sides)
+    choices = (
+        different_gpus(pair) or ("", ""),
+        (ours.name, theirs.name),
+        (f"rank {ours.scope.rank}", f"rank {theirs.scope.rank}"),
+        (f"device {ours.scope.device}", f"device {theirs.scope.device}"),
+        *[tuple(f"step {scope.steps}" if scope.steps else "all steps" for scope in (ours.scope, theirs.scope))],
+    )
+    first, second = next((names for names in choices if names[0] != names[1]), ("trace", "reference"))
+    return shorten(first, 50), shorten(second, 50)
+
+
+def _summary(pair: Pair, ranking: Ranking, by_category: Comparison) -> list[str]:
+    gpu = different_gpus(pair)
+    sentences = [f"The reference is {shorten(pair.reference.facts.name, 80)}{f', on {gpu[1]}' if gpu else ''}."]
+    if ranking.findings:
+        first = ranking.findings[0]
+        gap_us = first.finding.saving.mid_us / pair.trace.divisor if first.finding.saving else None
+        each = " per step" if pair.per_step else ""
+        sentences.append(f"The largest loss is {first.id} ({first.finding.title}): {duration(gap_us)}{each}.")
+    else:
+        sentences.append(f"Nothing is slower than there by {SCORE_FLOOR_PCT:g}% of the time or more.")
+    floor_us = SCORE_FLOOR_PCT / 100 * by_category.total_us
+    gains = [row for row in by_category.rows if row.delta_us <= -floor_us and row.change != "same" and row.category]
+    if gains:
+        named = ", ".join(f"{display_name(row.name)} ({signed_duration(row.delta_us)})" for row in gains[:_GAINS_NAMED])
+        sentences.append(f"The trace spends less in {named}.")
+    return [*sentences, "Each Difference below is trace 2, the reference, less trace 1."]
+
+
+def _compute_times(pair: Pair, side: Side) -> dict[str, float]:
+    """Credited microseconds by category, longest first."""
+    times, category = Counter[str](), category_in(pair)
+    for leaf in side.run.leaves():
+        if category(leaf) not in (COMMUNICATION, MEMCPY):
+            times[category(leaf)] += leaf.credited_ns
+    return {name: side.us(time_ns) for name, time_ns in times.most_common()}
+
+
+def _compute_share(times: dict[str, float], category: str) -> str:
+    total = sum(times.values())
+    return percent(100 * times.get(category, 0) / total if total else None)
+
+
+def _metrics(pair: Pair, names: tuple[str, str]) -> Markup:
+    def shares(side: Side) -> dict[str, float]:
+        compute_us, comm_us = side.us(side.facts.computation_ns), side.us(side.facts.exposed_comm_ns)
+        parts = {"Compute %": compute_us, "Idle %": side.idle_us, "Exposed Communication %": comm_us}
+        parts["Exposed Copies %"] = max(0, side.busy_us - compute_us - comm_us)
+        return {name: 100 * time_us / side.total_us for name, time_us in parts.items()}
+
+    def top(side: Side) -> str:
+        times = _compute_times(pair, side)
+        return next((f"{display_name(name)} ({_compute_share(times, name)})" for name in times), EMPTY_CELL)
+
+    ours, theirs = map(shares, pair.sides)
+    totals = (pair.trace.total_us, pair.reference.total_us, pair.reference.total_us - pair.trace.total_us)
+    rows = [
+        ("Total Time", *(f"{milliseconds(time_us)} ms" for time_us in totals)),
+        *((name, *(f"{pct:z.2f}%" for pct in (ours[name], theirs[name], theirs[name] - ours[name]))) for name in ours),
+        ("Top Bottleneck Category", *map(top, pair.sides), None),
+    ]
+    return table(["Metric", f"Trace 1 - ({names[0]})", f"Trace 2 - ({names[1]})", "Difference"], rows)
+
+
+def _top_operations(pair: Pair, ranking: Ranking) -> Markup:
+    """Categories with a compute finding by their saving, then the other large ones by their loss."""
+    ours, theirs = (_compute_times(pair, side) for side in pair.sides)
+    savings, category = standalone.category_savings(ranking), category_in(pair)
+    signatures = {(category(leaf), op_name(leaf), leaf.shapes) for leaf in pair.trace.run.leaves()}
+    ops = Counter(name for name, _, _ in signatures)
+    floor_us = standalone.LISTED_CATEGORY_PCT / 100 * sum(ours.values())
+    times = {name: (ours.get(name, 0.0), theirs.get(name, 0.0)) for name in {**ours, **theirs}}
+    listed = [name for name in times if name in savings or max(times[name]) >= floor_us]
+    listed.sort(key=lambda name: (-sum(each.mid_us for each in savings.get(name, ())), times[name][1] - times[name][0]))
+    rows = table(
+        ["Rank", "Category", "Trace 1 Time (ms)", "Trace 2 Time (ms)", "% of Compute Time", "Ops", "Difference (ms)"],
+        (
+            (
+                rank,
+                display_name(name),
+                *map(milliseconds, times[name]),
+                _compute_share(ours, name),
+                str(ops[name]),
+                milliseconds(times[name][1] - times[name][0]),
+            )
+            for rank, name in enumerate(listed, 1)
+        ),
+    )
+    return standalone.with_row_markers(rows, [savings.get(name, []) for name in listed], ranking.case)
