@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tracelens_mcp.engine.analyses.compile import launched_while_compiling
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
 from tracelens_mcp.engine.analyses.remedy import Remedy, no_events
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns, timeline_of
 from tracelens_mcp.engine.errors import Notice
@@ -98,6 +99,8 @@ class Case:
         self.whole_job = whole_job
         """Whether other ranks are in scope too. `view` is then the rank of median total time."""
         self.total_us = breakdown_of(view).total_us
+        artefacts = sum(part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD)
+        self._workload_us = self.total_us - artefacts / 1000
         self.unclaimed_ns: Floats = credited_ns(view).copy()
         """Each event's credited time that no earlier finding took. A rule that takes part of an event lowers it."""
         self.unclaimed_ns[launched_while_compiling(view)] = 0  # autotuning is warm-up, which claims no saving
@@ -111,6 +114,17 @@ class Case:
 
     def share_pct(self, time_us: float) -> float:
         return 100 * time_us / self.total_us if self.total_us else 0.0
+
+    def workload_pct(self, time_us: float) -> float:
+        """For deciding what to report: a long warm-up, or a wait for unrecorded work, must not hide the rest."""
+        return 100 * time_us / self._workload_us if self._workload_us > 0 else 0.0
+
+    def is_worth_scoring(self, saving_us: float) -> bool:
+        return self.workload_pct(saving_us) >= SCORE_FLOOR_PCT
+
+    def is_worth_listing(self, time_us: float) -> bool:
+        """For work with no estimate."""
+        return self.workload_pct(time_us) >= UNSCORED_FLOOR_PCT
 
 
 Rule = Callable[[Case], Iterable[Finding]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, UNSCORED_FLOOR_PCT, Case, Finding, Rule
+from tracelens_mcp.engine.findings.finding import Case, Finding, Rule
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.scope import Scope
@@ -96,8 +96,8 @@ def rank(case: Case, findings: Iterable[Finding]) -> Ranking:
 
 def worth_reporting(case: Case, finding: Finding) -> bool:
     if finding.saving:
-        return case.share_pct(finding.saving.mid_us) >= SCORE_FLOOR_PCT
-    return case.share_pct(finding.time_us) >= UNSCORED_FLOOR_PCT
+        return case.is_worth_scoring(finding.saving.mid_us)
+    return case.is_worth_listing(finding.time_us)
 
 
 def _examine(case: Case) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from tracelens_mcp.engine.findings.compute.causes import diagnose, general, layo
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
 from tracelens_mcp.engine.findings.compute.targets import Target, is_tiny, launch_floor_us, target_for
 from tracelens_mcp.engine.findings.compute.work import Work, open_work
-from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, Finding, Saving
+from tracelens_mcp.engine.findings.finding import Case, Finding, Saving
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.text import duration
 
@@ -52,7 +52,7 @@ def scored_findings(case: Case) -> Iterator[Finding]:
 
 
 def _matters(case: Case, gaps: Sequence[_Gap]) -> bool:
-    return case.share_pct(sum(gap.saving_us for gap in gaps)) >= SCORE_FLOOR_PCT
+    return case.is_worth_scoring(sum(gap.saving_us for gap in gaps))
 
 
 def _gaps(case: Case, arch: Arch) -> Iterator[_Gap]:

@@ -9,7 +9,7 @@ from tracelens_mcp.engine.findings.compute.causes import diagnose, general, layo
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
 from tracelens_mcp.engine.findings.compute.targets import is_tiny
 from tracelens_mcp.engine.findings.compute.work import Work, open_work
-from tracelens_mcp.engine.findings.finding import UNSCORED_FLOOR_PCT, Case, Finding
+from tracelens_mcp.engine.findings.finding import Case, Finding
 from tracelens_mcp.engine.text import percent
 
 _DIAGNOSED = 20  # works of one finding in which a cause is looked for
@@ -23,7 +23,7 @@ def unscored_findings(case: Case) -> Iterator[Finding]:
         if build := _builder(work):
             groups.setdefault((build, work.unit.category), []).append(work)
     for (build, _), works in groups.items():
-        if case.share_pct(sum(work.time_us for work in works)) >= UNSCORED_FLOOR_PCT:
+        if case.is_worth_listing(sum(work.time_us for work in works)):
             yield build(works)
 
 
