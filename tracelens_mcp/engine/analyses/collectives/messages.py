@@ -17,7 +17,7 @@ MAX_RANKS = 2**20
 MAX_ELEMENTS = 2**44
 
 _NUMBER_LIST = re.compile(r"\[\s*(\d{1,15}(\s*,\s*\d{1,15})*)?\s*\]")
-_PEER_IN_ANNOTATION = re.compile(r"(?:->|<-)(\d{1,7})$")
+_PEER_IN_ANNOTATION = re.compile(r"(?P<own>\d{1,6})(?:->|<-)(?P<peer>\d{1,6})$")
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,12 @@ def shaped_message(name: str, args: Mapping[str, Any], dispatch_args: Mapping[st
     return Message(kind, operands[0].dtype, operands[0].numel) if operands[0].numel < MAX_ELEMENTS else Message(kind)
 
 
+def annotated_peer(annotation: str, rank: int | None) -> int | None:
+    """`nccl:send 0->1` counts within a group. Where it has the global rank for this end, it has for the other."""
+    found = _PEER_IN_ANNOTATION.search(annotation)
+    return int(found["peer"]) if found and int(found["own"]) == rank else None
+
+
 def batch_of(messages: Sequence[Message]) -> Message:
     """Several operations that ran as one kernel."""
     first, kinds = messages[0], {message.collective for message in messages}
@@ -176,7 +182,7 @@ def _peer(kind: str, args: Mapping[str, Any], annotation: str, group: Group | No
     if (peer := whole_number(args.get("Dst Rank" if kind == SEND else "Src Rank"))) is not None:
         return peer
     found = _PEER_IN_ANNOTATION.search(annotation)
-    member = int(found[1]) if found else whole_number(args.get("Rank"))
+    member = int(found["peer"]) if found else whole_number(args.get("Rank"))
     return group.ranks[member] if group and member is not None and member < len(group.ranks) else None
 
 

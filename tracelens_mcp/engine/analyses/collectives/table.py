@@ -1,5 +1,6 @@
 """One rank's collectives: each communication kernel with its type, size and group."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.collectives.kinds import UNKNOWN, kind_named
 from tracelens_mcp.engine.analyses.collectives.messages import (
     Message,
+    annotated_peer,
     batch_of,
     recorded_message,
     sequence_number,
@@ -92,7 +94,8 @@ def _message(
     dispatch_args = trace.host_args(dispatch) if dispatch >= 0 else {}
     for span in (annotation, op):
         if span >= 0 and kind_named(trace.host_name(span)) != UNKNOWN:
-            return shaped_message(trace.host_name(span), trace.host_args(span), dispatch_args)
+            message = shaped_message(trace.host_name(span), trace.host_args(span), dispatch_args)
+            return dataclasses.replace(message, peer=annotated_peer(label, trace.metadata.rank))
     return shaped_message(trace.gpu_name(row), trace.host_args(op) if op >= 0 else {}, {})
 
 

@@ -1,0 +1,120 @@
+"""Why a straggler is late: what it spent time on that a typical peer did not."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+from tracelens_mcp.engine.analyses.collectives.stragglers import Blame
+from tracelens_mcp.engine.analyses.groupings import shapes_of
+from tracelens_mcp.engine.analyses.host_time import busiest_sites, host_activity
+from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy
+from tracelens_mcp.engine.analyses.owners import by_op
+from tracelens_mcp.engine.analyses.timeline import credited_ns
+from tracelens_mcp.engine.results.collective_report import LateCause
+from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.view import View
+
+EXPLAINED_SHARE = 0.25  # of the peer's extra waiting: a smaller excess is not called the cause
+
+
+@dataclass(frozen=True, eq=False)
+class Lateness:
+    cause: LateCause | None
+    extra_ns: dict[LateCause, int]
+    """The straggler's time less the peer's."""
+    where: str | None
+    """The host code or the op with most of the excess."""
+    idle: dict[LateCause, Intervals]
+    """When the straggler's GPU was idle for each cause, on its own clock."""
+    shapes_known: bool
+    """Without shapes or grids, larger inputs look like slower kernels."""
+
+
+def typical_peer(meetings: Meetings, blame: Blame, straggler: int) -> int | None:
+    """The rank of median computation among those that share a group with it and do the same work."""
+    own = meetings.calls_of(straggler)
+    groups = np.unique(meetings.group[own[~blame.structural[own]]]).tolist()
+    peers = {rank for group in groups for rank in blame.members[group] if rank in meetings.surveys} - {straggler}
+    ordered = sorted(peers, key=lambda rank: (meetings.surveys[rank].breakdown.computation_us, rank))
+    return ordered[(len(ordered) - 1) // 2] if ordered else None
+
+
+def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
+    ranks = [view.trace.metadata.rank or 0 for view in (straggler, peer)]
+    windows = _common_windows(meetings, ranks, [straggler, peer])
+    own, other = (_Spending(view, *window) for view, window in zip((straggler, peer), windows, strict=True))
+    slower, more = _compare_work(own, other)
+    extra: dict[LateCause, int] = {
+        "input": own.idle["input"].total - other.idle["input"].total,
+        "host": own.idle["host"].total - other.idle["host"].total,
+        "slower_kernels": round(sum(slower.values())),
+        "more_work": round(sum(more.values())),
+        "copies": own.copies_ns - other.copies_ns,
+    }
+    own_wait, peer_wait = (int(meetings.exposed_wait[meetings.calls_of(rank)].sum()) for rank in ranks)
+    largest = max(extra, key=extra.__getitem__)
+    cause = largest if extra[largest] > max(0, EXPLAINED_SHARE * (peer_wait - own_wait)) else None
+    where = None
+    if cause in own.idle:
+        where = next((site for site, _ in busiest_sites(straggler.trace, own.idle[cause], 1)), None)
+    elif cause in ("slower_kernels", "more_work"):
+        where = shorten((slower if cause == "slower_kernels" else more).most_common(1)[0][0], 80)
+    return Lateness(cause, extra, where, own.idle, own.shapes_known)
+
+
+def _common_windows(meetings: Meetings, ranks: list[int], views: list[View]) -> list[tuple[int, int]]:
+    """On each one's clock: from when both were recording and either had work, to the last collective of both."""
+    shifts = [meetings.shift_ns(rank) for rank in ranks]
+    spans = [(view.span, shift) for view, shift in zip(views, shifts, strict=True) if len(view.span)]
+    low = max(*shifts, min((int(span.start[0]) + shift for span, shift in spans), default=0))
+    own, other = (calls[meetings.calls.in_scope[calls]] for calls in map(meetings.calls_of, ranks))
+    shared = own[np.isin(meetings.instance[own], meetings.instance[other])]
+    high = int(meetings.calls.end[shared].max(initial=low))
+    return [(low - shift, high - shift) for shift in shifts]
+
+
+class _Spending:
+    """Where one rank's time went within a window, collectives aside."""
+
+    def __init__(self, view: View, low: int, high: int) -> None:
+        trace, credit = view.trace, credited_ns(view)
+        inside: Mask = (view.gpu.start >= low) & (view.gpu.start < high)
+        idle = Intervals.between(low, high) - any_gpu_busy(trace)
+        fetching = host_activity(trace, idle).get("input_pipeline", Intervals.between(0, 0))
+        self.idle: dict[LateCause, Intervals] = {"input": fetching, "host": idle - fetching}
+        self.copies_ns = round(credit[inside & view.copies].sum())
+        self.work: dict[tuple[str, Hashable], tuple[int, float]] = {}
+        """By op and what it ran: the launches and their time."""
+        self.shapes_known = False
+        self._add_work(view, np.flatnonzero(inside & view.computation))
+
+    def _add_work(self, view: View, events: Ints) -> None:
+        ops, shapes, gpu = by_op(view), shapes_of(view), view.gpu
+        alike = Groups.by(ops.of_event[events], shapes.of_event[events], gpu.name[events], gpu.args[events])
+        figures = (events[alike.first], alike.sizes(), alike.sum(credited_ns(view)[events]))
+        for event, count, time_ns in zip(*(column.tolist() for column in figures), strict=True):
+            row = int(view.rows[event])
+            size = shapes.label(event), tuple(view.trace.launch_shape(row).grid or ())
+            key = ops.label(event), (view.trace.gpu_name(row), size)
+            earlier = self.work.get(key, (0, 0.0))
+            self.work[key] = (earlier[0] + count, earlier[1] + time_ns)
+            self.shapes_known |= any(size)
+
+
+def _compare_work(own: _Spending, other: _Spending) -> tuple[Counter[str], Counter[str]]:
+    """By op: the extra time of launches that both made, and that of the launches that differ."""
+    slower: Counter[str] = Counter()
+    more: Counter[str] = Counter()
+    for key in {**own.work, **other.work}:
+        (count, time_ns), (other_count, other_ns) = own.work.get(key, (0, 0.0)), other.work.get(key, (0, 0.0))
+        shared = min(count, other_count)
+        same_work_ns = shared * (time_ns / count - other_ns / other_count) if shared else 0
+        slower[key[0]] += round(same_work_ns)
+        more[key[0]] += round(time_ns - other_ns - same_work_ns)
+    return slower, more

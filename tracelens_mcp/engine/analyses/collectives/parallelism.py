@@ -1,0 +1,101 @@
+"""What each process group is for."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.collectives.kinds import ALL_TO_ALL
+from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+from tracelens_mcp.engine.analyses.collectives.purposes import PURPOSES
+from tracelens_mcp.engine.results.collective_report import Parallelism
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import Ints, Mask
+
+LAYERS_PER_STEP = 2  # a collective that the forward pass repeats this often belongs to the layers, not to the loss
+
+# DeviceMesh describes a group as mesh_<dimension>; Megatron as <KIND>_PARALLEL_GROUP.
+_DESCRIPTIONS: dict[Parallelism, re.Pattern[str]] = {
+    name: re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+    for name, words in (
+        ("data", "e?dp|ddp|e?fsdp|data|replicate"),
+        ("pipeline", "pp|pipeline"),
+        ("tensor", "e?tp|tensor"),
+        ("expert", "ep|expert|moe"),
+        ("context", "cp|context"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Role:
+    parallelism: Parallelism
+    basis: str
+    """What showed it."""
+
+
+def roles_of(meetings: Meetings) -> dict[int, Role]:
+    """For the groups that can be told."""
+    frameworks = _frameworks(meetings)
+    kinds = _Kinds(meetings)
+    found = {int(meetings.group[rows[0]]): _role(meetings, kinds, rows, frameworks) for rows in kinds.groups}
+    return {group: role for group, role in found.items() if role}
+
+
+def parallelism_of(meetings: Meetings, roles: dict[int, Role]) -> list[Parallelism]:
+    return sorted(_frameworks(meetings) | {role.parallelism for role in roles.values()})
+
+
+def _frameworks(meetings: Meetings) -> set[Parallelism]:
+    return {framework for survey in meetings.surveys.values() for framework in survey.frameworks}
+
+
+class _Kinds:
+    def __init__(self, meetings: Meetings) -> None:
+        self.groups = Groups.by(meetings.group).members()
+        self.all_to_all = meetings.of_kind(ALL_TO_ALL)
+        self.all_reduce = meetings.of_kind({"all_reduce"})
+        self.sharding = meetings.of_kind({"all_gather", "reduce_scatter"})
+        self.called_by = {purpose: meetings.calls.purpose == index for index, purpose in enumerate(PURPOSES)}
+
+
+def _role(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Parallelism]) -> Role | None:
+    def most(mask: Mask) -> bool:
+        return bool(2 * mask[rows].sum() > len(rows))
+
+    def some(purpose: Parallelism, mask: Mask) -> bool:
+        return bool((kinds.called_by[purpose][rows] & mask[rows]).any())
+
+    for version in ("fsdp1", "fsdp2"):
+        if some(version, kinds.sharding):
+            return Role(version, "FSDP gathers and scatters on it")
+        if some(version, kinds.all_reduce):
+            return Role("data", "FSDP all-reduces its shards on it (hybrid sharding)")
+    if "ddp" in frameworks and some("ddp", kinds.all_reduce):
+        return Role("ddp", "DDP's gradient hooks all-reduce on it")
+    group = meetings.groups[int(meetings.group[rows[0]])]
+    for parallelism, pattern in _DESCRIPTIONS.items():
+        if group and pattern.search(group.description or ""):
+            return Role("ddp" if parallelism == "data" and "ddp" in frameworks else parallelism, "its description")
+    if most(meetings.point_to_point & (meetings.pairing.channel >= 0)):
+        return Role("pipeline", "it mostly sends and receives")
+    if some("expert", kinds.all_to_all):
+        return Role("expert", "expert layers run all-to-alls on it")
+    if most(kinds.called_by["tensor"]):
+        return Role("tensor", "tensor-parallel layers call it")
+    return _role_by_pattern(meetings, kinds, rows, frameworks)
+
+
+def _role_by_pattern(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Parallelism]) -> Role | None:
+    calls, named = meetings.calls, meetings.groups[int(meetings.group[rows[0]])] is not None
+    forward, steps = rows[~calls.backward[rows]], len(Groups.by(calls.rank[rows], calls.step[rows]))
+    subgroup = named and len(meetings.members(int(meetings.group[rows[0]]))) != meetings.world_size
+    if subgroup and kinds.all_to_all[forward].sum() >= LAYERS_PER_STEP * steps:
+        return Role("expert", "probably: a subgroup with repeated all-to-alls in the forward pass")
+    reductions = (kinds.all_reduce | kinds.sharding)[rows]
+    both_ways = np.bincount(calls.backward[rows][reductions], minlength=2).min()
+    if named and both_ways >= LAYERS_PER_STEP * steps:
+        return Role("tensor", "probably: it reduces or gathers repeatedly in both passes")
+    if "ddp" in frameworks and not subgroup and kinds.all_reduce[rows].any():
+        return Role("ddp", "probably: the model is wrapped in DDP, and all ranks all-reduce on it")
+    return None

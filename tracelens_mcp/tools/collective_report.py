@@ -1,0 +1,93 @@
+"""The `collective_report` tool."""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.collective_report import CollectiveReport, CollectiveView
+from tracelens_mcp.engine.text import duration, escape, plural, table
+from tracelens_mcp.tools.framework.arguments import PagedArguments
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.scoping import ArchArguments, ScopedArguments
+
+if TYPE_CHECKING:
+    from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+
+_IDENTIFIERS = {"rank", "node", "step", "sender", "receiver", "last_rank", "straggler_rank"}  # written without commas
+
+
+class CollectiveArguments(PagedArguments, ArchArguments, ScopedArguments):
+    rank: int | None = None
+    """Default: all."""
+    view: CollectiveView = "collectives"
+    """Rows to list; traffic is all-to-all bytes by rank pair."""
+    gpus_per_node: int | None = Field(default=None, ge=1, le=2**20)
+    """Default: the visible GPUs."""
+    plot: bool = False
+    """Heat map of all-to-all traffic, else of waits."""
+
+
+def run(arguments: CollectiveArguments, workspace: Workspace) -> CollectiveReport:
+    from tracelens_mcp.engine.analyses.collectives.meetings import meetings_of
+    from tracelens_mcp.engine.analyses.collectives.report import collective_report
+
+    job, arch = arguments.job(workspace), arguments.given_arch(workspace)
+    result = collective_report(job, arguments.scope, arguments.view, arguments.page, arguments.gpus_per_node, arch)
+    if arguments.plot:
+        result.picture = _picture(meetings_of(job, arguments.scope), result)
+    return result
+
+
+def _picture(meetings: "Meetings", result: CollectiveReport) -> str | None:
+    from tracelens_mcp.engine.analyses.collectives.traffic import traffic_of
+    from tracelens_mcp.engine.outputs.plots.heatmap import traffic_png, waits_png
+    from tracelens_mcp.engine.outputs.plots.saving import save_picture
+
+    if result.view in ("collectives", "traffic") and len((traffic := traffic_of(meetings, result.rank)).bytes):
+        return save_picture("traffic", traffic_png(traffic), result.warnings)
+    if result.view != "traffic" and (picture := waits_png(meetings)):
+        return save_picture("waits", picture, result.warnings)
+    result.warnings.append(Notice("nothing_to_plot", "A heat map needs all-to-all splits or paired collectives."))
+    return None
+
+
+def render(result: CollectiveReport) -> str:
+    world = "" if result.world_size is None else f" of {result.world_size:,}"
+    summary = [f"Collectives of {plural(result.rank_count, 'rank')}{world}"]
+    summary += [] if result.rank is None else [f"as rank {result.rank} sees them"]
+    parts = [", ".join(summary) + (f". Parallelism: {', '.join(result.parallelism)}." if result.parallelism else ".")]
+    if late := result.straggler:
+        parts.append(
+            f"The straggler is rank {late.rank}: it holds up {late.times_last:,} of "
+            f"{plural(late.out_of, 'synchronising collective')}, and {escape(late.explanation)}."
+        )
+        if late.peer_exposed_wait_us is not None:
+            parts[-1] += f" Rank {late.peer_rank} loses {duration(late.peer_exposed_wait_us)} to waiting."
+    elif result.rank_count > 1:
+        parts.append("No straggler is named for the job.")
+    if result.rows:
+        columns = [name for name, _ in result.rows[0] if any(getattr(row, name) is not None for row in result.rows)]
+        parts.append(table(columns, ([_cell(name, getattr(row, name)) for name in columns] for row in result.rows)))
+    if result.picture:
+        parts.append(f"Heat map: {escape(result.picture)}")
+    return "\n\n".join(parts)
+
+
+def _cell(column: str, value: object) -> object:
+    return str(value) if column in _IDENTIFIERS and value is not None else value
+
+
+TOOL = Tool(
+    name="collective_report",
+    title="Collectives and stragglers",
+    description="Pair NCCL/RCCL collectives across a job's ranks: latency, skew, waiting and bus bandwidth. Names the "
+    "straggler and why it is late, and recognises DDP, FSDP, tensor, pipeline and expert groups. Use it when "
+    "multi-GPU scaling is poor.",
+    toolset="distributed",
+    arguments=CollectiveArguments,
+    result=CollectiveReport,
+    run=run,
+    render=render,
+)
