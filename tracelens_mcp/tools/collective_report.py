@@ -10,7 +10,7 @@ from tracelens_mcp.engine.results.collective_report import CollectiveReport, Col
 from tracelens_mcp.engine.text import duration, escape, plural, table
 from tracelens_mcp.tools.framework.arguments import PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
-from tracelens_mcp.tools.framework.scoping import ArchArguments, ScopedArguments
+from tracelens_mcp.tools.framework.scoping import ArchArguments, ScopeArguments
 
 if TYPE_CHECKING:
     from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _IDENTIFIERS = {"rank", "node", "step", "sender", "receiver", "last_rank", "straggler_rank"}  # written without commas
 
 
-class CollectiveArguments(PagedArguments, ArchArguments, ScopedArguments):
+class CollectiveArguments(PagedArguments, ArchArguments, ScopeArguments):
     rank: int | None = None
     """Default: all."""
     view: CollectiveView = "collectives"

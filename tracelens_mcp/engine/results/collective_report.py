@@ -165,7 +165,7 @@ class Straggler(Model):
     extra_us: dict[LateCause, Micros]
     """Its time less the peer's: GPU idle for input, idle for other host work, and so on."""
     where: str | None
-    """The host code or the op with most of the excess."""
+    """The host code or the op with the largest part of that; null if it is spread out."""
     explanation: str
 
 

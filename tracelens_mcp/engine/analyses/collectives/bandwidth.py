@@ -104,7 +104,9 @@ class CollectiveTable:
             min_busbw_gb_per_s=None if paired else rates.bus,
             link_gb_per_s=link,
             pct_of_link=100 * rates.bus / link if paired and link and rates.bus is not None else None,
-            imbalance=self._largest[part].sum() / max(self._bytes[part].sum(), 1) if uneven and paired and sized else None,
+            imbalance=self._largest[part].sum() / max(self._bytes[part].sum(), 1)
+            if uneven and paired and sized
+            else None,
         )
 
     def _rates(self, part: Ints, kind: str, ranks: int | None) -> _Rates:

@@ -75,6 +75,6 @@ def _unpaired(meetings: Meetings, count: int) -> Notice:
     cause = (
         "the recordings cover different calls, or the kernels do not say who takes part"
         if meetings.has_every_rank
-        else f"only {len(meetings.surveys)} of {meetings.world_size} ranks are here, so no straggler is named for the job"
+        else f"only {len(meetings.surveys)} of {meetings.world_size} ranks are here, so the job has no named straggler"
     )
     return Notice("unpaired", f"{plural(count, 'kernel')} could not be paired with all their peers: {cause}.")

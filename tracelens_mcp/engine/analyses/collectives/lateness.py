@@ -21,6 +21,7 @@ from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.view import View
 
 EXPLAINED_SHARE = 0.25  # of the peer's extra waiting: a smaller excess is not called the cause
+PLACE_PCT = 30  # with less of it in any one place, the excess is spread out
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Lateness:
     extra_ns: dict[LateCause, int]
     """The straggler's time less the peer's."""
     where: str | None
-    """The host code or the op with most of the excess."""
+    """The host code or the op with the largest part of it; None if it is spread out."""
     idle: dict[LateCause, Intervals]
     """When the straggler's GPU was idle for each cause, on its own clock."""
     shapes_known: bool
@@ -60,11 +61,13 @@ def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
     own_wait, peer_wait = (int(meetings.exposed_wait[meetings.calls_of(rank)].sum()) for rank in ranks)
     largest = max(extra, key=extra.__getitem__)
     cause = largest if extra[largest] > max(0, EXPLAINED_SHARE * (peer_wait - own_wait)) else None
-    where = None
+    places: list[tuple[str, float]] = []
     if cause in own.idle:
-        where = next((site for site, _ in busiest_sites(straggler.trace, own.idle[cause], 1)), None)
+        places = busiest_sites(straggler.trace, own.idle[cause], 1)
     elif cause in ("slower_kernels", "more_work"):
-        where = shorten((slower if cause == "slower_kernels" else more).most_common(1)[0][0], 80)
+        by_op_ns = slower if cause == "slower_kernels" else more
+        places = [(shorten(op, 80), 100 * ns / extra[cause]) for op, ns in by_op_ns.most_common(1)]
+    where = next((place for place, pct in places if pct >= PLACE_PCT), None)
     return Lateness(cause, extra, where, own.idle, own.shapes_known)
 
 

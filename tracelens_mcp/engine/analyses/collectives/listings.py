@@ -101,7 +101,9 @@ def worst_rows(meetings: Meetings, chosen: Mask, page: Page) -> tuple[list[Insta
 
 
 def late_prefetch_ns(meetings: Meetings, calls: Ints) -> Ints:
-    return np.clip(meetings.exposed[calls] - meetings.exposed_wait[calls], 0, meetings.calls.slack[calls])
+    """The exposed transfer time that an earlier start would have hidden."""
+    late: Ints = np.clip(meetings.exposed[calls] - meetings.exposed_wait[calls], 0, meetings.calls.slack[calls])
+    return late
 
 
 def fsdp_rows(meetings: Meetings, rank: int) -> list[FsdpRow]:

@@ -81,7 +81,9 @@ class Meetings:
     def members(self, group: int) -> Sequence[int]:
         """Its recorded ranks, else those seen in it."""
         recorded = self.groups[group]
-        return recorded.ranks if recorded and recorded.ranks else np.unique(self.calls.rank[self.group == group]).tolist()
+        return (
+            recorded.ranks if recorded and recorded.ranks else np.unique(self.calls.rank[self.group == group]).tolist()
+        )
 
     def calls_of(self, rank: int) -> Ints:
         return np.arange(*np.searchsorted(self.calls.rank, [rank, rank + 1]))

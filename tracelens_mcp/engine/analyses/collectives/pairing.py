@@ -67,7 +67,7 @@ def pair_calls(calls: Calls, messages: Sequence[Message], present: Collection[in
     return Pairing(Groups.by(channel, number).of_row, members, channel, by_order)
 
 
-def _aligned(calls: Calls, signature: Ints, lanes: list[Ints]) -> Ints:
+def _aligned(calls: Calls, signature: Ints, lanes: Sequence[Ints]) -> Ints:
     each = [Lane(signature[rows], calls.step[rows], calls.start[rows], calls.end[rows]) for rows in lanes]
     reference = max(each, key=lambda lane: len(lane.end))
     return np.concatenate([align(lane, reference) for lane in each])

@@ -15,15 +15,12 @@ from tracelens_mcp.engine.trace.columns import Ints, Mask
 LAYERS_PER_STEP = 2  # a collective that the forward pass repeats this often belongs to the layers, not to the loss
 
 # DeviceMesh describes a group as mesh_<dimension>; Megatron as <KIND>_PARALLEL_GROUP.
-_DESCRIPTIONS: dict[Parallelism, re.Pattern[str]] = {
-    name: re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
-    for name, words in (
-        ("data", "e?dp|ddp|e?fsdp|data|replicate"),
-        ("pipeline", "pp|pipeline"),
-        ("tensor", "e?tp|tensor"),
-        ("expert", "ep|expert|moe"),
-        ("context", "cp|context"),
-    )
+_DESCRIPTIONS: dict[Parallelism, str] = {
+    "data": "e?dp|ddp|e?fsdp|data|replicate",
+    "pipeline": "pp|pipeline",
+    "tensor": "e?tp|tensor",
+    "expert": "ep|expert|moe",
+    "context": "cp|context",
 }
 
 
@@ -74,8 +71,8 @@ def _role(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Paralle
     if "ddp" in frameworks and some("ddp", kinds.all_reduce):
         return Role("ddp", "DDP's gradient hooks all-reduce on it")
     group = meetings.groups[int(meetings.group[rows[0]])]
-    for parallelism, pattern in _DESCRIPTIONS.items():
-        if group and pattern.search(group.description or ""):
+    for parallelism, words in _DESCRIPTIONS.items():
+        if group and re.search(rf"(?<![a-z])({words})(?![a-z])", (group.description or "").lower()):
             return Role("ddp" if parallelism == "data" and "ddp" in frameworks else parallelism, "its description")
     if most(meetings.point_to_point & (meetings.pairing.channel >= 0)):
         return Role("pipeline", "it mostly sends and receives")

@@ -82,7 +82,7 @@ def _explanation(late: Lateness | None, peer: int | None) -> str:
         return "nothing in its trace accounts for the delay, which may date from before the recording"
     text = _CAUSES[late.cause].format(time=duration(late.extra_ns[late.cause] / 1000), peer=peer)
     if late.where:
-        text += f" (most in {late.where})"
+        text += f" (above all in {late.where})"
     if late.cause == "slower_kernels" and not late.shapes_known:
         text += ", unless its inputs are larger: no shapes were recorded"
     return text

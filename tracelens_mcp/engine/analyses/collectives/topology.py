@@ -20,7 +20,7 @@ class Nodes:
 
     @classmethod
     def of(cls, job: Job, gpus_per_node: int | None) -> "Nodes":
-        """Failing the user's word, the GPUs that every process could see. One is no evidence: launchers hide the rest."""
+        """By default the GPUs that every process could see. One is no evidence: launchers hide the rest."""
         visible = {part.summary.metadata.visible_gpus for part in job.parts}
         guess = visible.pop() if len(visible) == 1 else None
         return cls(gpus_per_node or (guess if guess != 1 else None), gpus_per_node is not None)

@@ -18,9 +18,13 @@ MAX_LABELLED = 12
 
 
 def traffic_png(traffic: Traffic) -> bytes:
-    unit, scale = next(each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if traffic.bytes.max() >= each[1])
+    unit, scale = next(
+        each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if traffic.bytes.max() >= each[1]
+    )
     title = f"All-to-all traffic in {unit} (the diagonal stays on its GPU)"
-    return _heat_map(traffic.sender, traffic.receiver, traffic.bytes / (scale or 1), title, "sending rank", "receiving rank")
+    return _heat_map(
+        traffic.sender, traffic.receiver, traffic.bytes / (scale or 1), title, "sending rank", "receiving rank"
+    )
 
 
 def waits_png(meetings: Meetings) -> bytes | None:
@@ -33,7 +37,9 @@ def waits_png(meetings: Meetings) -> bytes | None:
     unit, scale = time_unit(meetings.wait[rows].max() / 1000)
     position = np.arange(len(rows)) - np.searchsorted(rank, rank)
     title = f"Waiting for other ranks, in {unit} (a pale row is a rank that the others wait for)"
-    return _heat_map(rank, position, meetings.wait[rows] / 1000 / scale, title, "rank", "the rank's collectives, in order")
+    return _heat_map(
+        rank, position, meetings.wait[rows] / 1000 / scale, title, "rank", "the rank's collectives, in order"
+    )
 
 
 def _heat_map(row: Ints, column: Ints, values: Floats, title: str, row_label: str, column_label: str) -> bytes:
