@@ -17,7 +17,9 @@ from tracelens_mcp.engine.text import table
 
 def compared(workspace: Workspace, path: Path) -> tuple[object, ...]:
     name = path.name.removesuffix(".before.json.gz")
-    before, after = (workspace.open(str(each), None).view(Scope()) for each in (path, path.with_name(f"{name}.after.json.gz")))
+    before, after = (
+        workspace.open(str(each), None).view(Scope()) for each in (path, path.with_name(f"{name}.after.json.gz"))
+    )
     busy_us = breakdown_of(before).busy_us
     real_us, predicted_us = busy_us - breakdown_of(after).busy_us, fusion_candidates(before).saving_us or 0
     return name, round(busy_us), round(predicted_us), round(real_us), f"{predicted_us / real_us - 1:+.0%}"

@@ -16,6 +16,7 @@ PatternName = Literal[
     "gemm_epilogue",
     "elementwise_chain",
     "optimizer",
+    "kernel_sequence",
 ]
 Confidence = Literal["high", "medium", "low"]
 
@@ -27,7 +28,7 @@ class FusionRow(Model):
     category: str
     """Of the fused form."""
     ops: str
-    """Of one instance, in launch order."""
+    """Of one instance, in launch order; for kernels that have no op, their categories."""
     kernels: int
     """GPU events of one instance."""
     shape: str | None

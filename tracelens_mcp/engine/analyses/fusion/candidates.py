@@ -13,6 +13,7 @@ from tracelens_mcp.engine.analyses.fusion.search import search
 from tracelens_mcp.engine.analyses.fusion.sequence import sequence_of
 from tracelens_mcp.engine.analyses.roofline import limit_of
 from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.text import NAME_WIDTH, shorten
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints
 from tracelens_mcp.engine.trace.memo import memoised
@@ -35,6 +36,11 @@ class Candidate:
     """The events of one instance in launch order, each with its op."""
     ops: list[Op]
     """The ops of that instance."""
+
+    @property
+    def steps(self) -> str:
+        """Such as "bmm, mul, softmax, bmm"."""
+        return shorten(", ".join(op.label for op in self.ops), NAME_WIDTH)
 
     def fused_us(self, arch: Arch | None) -> float | None:
         """What a good fused kernel takes for all instances."""
@@ -86,7 +92,7 @@ def _candidates(view: View) -> Iterator[Candidate]:
         calls = sorted(zip(at[one].tolist(), events[one].tolist(), strict=True))
         ops = {position: sequence.ops[sequence.tokens[position]] for position, _ in calls}
         match, backward = found.matches[found.match[calls[0][0]]], bool(found.gradient[calls[0][0]])
-        fused = match.backward if backward and match.backward else match.forward
+        fused = match.backward if backward else match.forward
         example = [(event, ops[position]) for position, event in calls]
-        if not backward or len(ops) > fused.kernels:
+        if fused and (not backward or len(ops) > fused.kernels):
             yield Candidate(match, backward, fused, count, time_ns, events[members], example, list(ops.values()))

@@ -28,12 +28,13 @@ class Match:
     confidence: Confidence
     replacement: str
     """What to write instead, as a phrase that follows "with"."""
-    forward: Fused
+    forward: Fused | None
+    """None if the members are themselves a backward pass."""
     backward: Fused | None = None
     """None if fusing leaves the backward pass as it is."""
     assumption: str | None = None
     setting: str | None = None
-    """A sentence naming a switch that fuses it with no change to the model's code."""
+    """A sentence naming a switch that may fuse it with no change to the model's code."""
 
 
 @dataclass(frozen=True)

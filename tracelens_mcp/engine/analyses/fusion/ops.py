@@ -9,6 +9,7 @@ from tracelens_mcp.engine.costs.build import base_name
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, operands_of
 from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.trace.naming import BACKWARD_NODE_PREFIX
 
 
 class Role(Enum):
@@ -20,6 +21,7 @@ class Role(Enum):
     REDUCE = auto()
     SOFTMAX = auto()
     FOREACH = auto()
+    GENERATED = auto()  # by torch.compile
     OTHER = auto()
 
 
@@ -63,6 +65,7 @@ class Op:
     cost: Cost | None = None
     place: Place = Place()
     backward: bool = False
+    """Whether it computes a gradient. Work that checkpointing runs again does not."""
 
     @cached_property
     def name(self) -> str:
@@ -71,7 +74,9 @@ class Op:
 
     @cached_property
     def role(self) -> Role:
-        return _BY_NAME.get(self.name) or _BY_CATEGORY.get(self.category, Role.OTHER) if self.name else Role.OTHER
+        if not self.name:
+            return Role.GENERATED if self.call and self.category == "triton" else Role.OTHER
+        return _BY_NAME.get(self.name) or _BY_CATEGORY.get(self.category, Role.OTHER)
 
     @cached_property
     def operands(self) -> Operands:
@@ -104,7 +109,18 @@ class Op:
 
     @property
     def label(self) -> str:
-        return "cast" if self.is_cast else self.name
+        """As the model's author would call it."""
+        if self.role is Role.GENERATED:
+            return "triton"
+        if self.name == "clamp_min" and self.inside("relu"):
+            return "relu"
+        return "cast" if self.is_cast else self.name.lstrip("_")
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it is autograd's engine summing the gradients of a tensor that has several users."""
+        parent = self.call.parent if self.call else None
+        return self.name == "add" and parent is not None and parent.name.startswith(BACKWARD_NODE_PREFIX)
 
     def size(self, name: str) -> int:
         """A figure from its cost model, such as "M" or "output_bytes"; 0 where there is none."""

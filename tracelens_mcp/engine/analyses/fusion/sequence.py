@@ -1,5 +1,6 @@
 """A view's calls in the order that each thread launched them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from tracelens_mcp.engine.analyses.fusion.ops import BARRIER, Op, Place
 from tracelens_mcp.engine.analyses.op_calls import costed_ops, op_call
 from tracelens_mcp.engine.analyses.owners import Labelling
+from tracelens_mcp.engine.analyses.recompute import recomputed
 from tracelens_mcp.engine.analyses.workload import workload_of
 from tracelens_mcp.engine.costs.registry import cost_of
 from tracelens_mcp.engine.trace.arrays import Groups
-from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.naming import module_class
 from tracelens_mcp.engine.trace.tables import Direction
 from tracelens_mcp.engine.trace.view import View
@@ -48,7 +50,7 @@ def sequence_of(view: View) -> CallSequence:
 
     module_name, source = (lookup(trace.host.name, rows[first]) for rows in (gpu.module, gpu.source))
     modules = Labelling.by([module_name], lambda at: module_class(_name(view, module_name[at]) or ""))
-    backward = gpu.backward[first]
+    backward = (gpu.backward & ~recomputed(view))[first]
     clone_keys = (lookup(column, clone_row) for column in (trace.host.name, trace.host.args))
     tokens = Groups.by(unit, *clone_keys, modules.of_event, source, backward)
 
@@ -64,6 +66,11 @@ def sequence_of(view: View) -> CallSequence:
 
     ops = [*map(op, tokens.first.tolist()), BARRIER]
     return CallSequence(ops, tokens.of_row, host_row, first, np.argsort(order)[calls.of_row])
+
+
+def where(ops: list[Op], test: Callable[[Op], bool]) -> Mask:
+    """Index it with tokens to test each call."""
+    return np.array([test(op) for op in ops], np.bool_)
 
 
 def _name(view: View, index: int) -> str | None:

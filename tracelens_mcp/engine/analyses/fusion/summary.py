@@ -1,7 +1,8 @@
-"""The candidates as a result."""
+"""The candidates as a result, with the runs of kernels that have no ops."""
 
 from tracelens_mcp.engine.analyses.fusion.candidates import Candidate, candidates_of
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
 from tracelens_mcp.engine.analyses.owners import example_id
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
@@ -15,32 +16,24 @@ from tracelens_mcp.engine.trace.view import View
 def fusion_candidates(
     view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, pattern: PatternName | None = None
 ) -> FusionCandidates:
-    arch, notices = arch_for(view, arch)
-    chosen = [candidate for candidate in candidates_of(view) if pattern in (None, candidate.match.pattern)]
-    ranked = sorted(((candidate.saving_us(arch), candidate) for candidate in chosen), key=_rank)
-    savings = [saving for saving, _ in ranked if saving is not None]
-    shown = [candidate for _, candidate in page.of(ranked)]
+    arch, arch_notices = arch_for(view, arch)
+    candidates = [candidate for candidate in candidates_of(view) if pattern in (None, candidate.match.pattern)]
+    runs = [run for run in kernel_runs(view) if pattern in (None, run.pattern)]
+    found = [(_row(view, candidate, arch), candidate.match.assumption) for candidate in candidates]
+    found += [(_kernel_row(view, run), ASSUMPTION) for run in runs]
+    found.sort(key=lambda each: (-(each[0].saving_us or 0), -each[0].time_us))
+    savings = [row.saving_us for row, _ in found if row.saving_us is not None]
     return FusionCandidates(
         arch=arch.name if arch else None,
-        time_us=sum(candidate.time_ns for candidate in chosen) / 1000,
-        saving_us=sum(savings) if savings or not chosen else None,
-        assumptions=tuple(dict.fromkeys(filter(None, (candidate.match.assumption for candidate in shown)))),
-        rows=[_row(view, candidate, arch) for candidate in shown],
-        **page.fields(len(chosen)),
+        time_us=sum(row.time_us for row, _ in found),
+        saving_us=sum(savings) if savings or not found else None,
+        assumptions=tuple(dict.fromkeys(assumption for _, assumption in page.of(found) if assumption)),
+        rows=[row for row, _ in page.of(found)],
+        **page.fields(len(found)),
         scope=view.covered(),
-        warnings=[*view.notices, *notices, *_notices(view, chosen)],
+        warnings=[*view.notices, *(arch_notices if candidates else ()), *_notices(view, candidates)],
         next="findings ranks these among other fixes, with what each saves end to end.",
     )
-
-
-def steps_of(candidate: Candidate) -> str:
-    """The ops of one instance, such as "bmm, mul, softmax, bmm"."""
-    return shorten(", ".join(op.label.lstrip("_") for op in candidate.ops), NAME_WIDTH)
-
-
-def _rank(scored: tuple[float | None, Candidate]) -> tuple[bool, float]:
-    saving, _ = scored
-    return not saving, -(saving or 0)
 
 
 def _row(view: View, candidate: Candidate, arch: Arch | None) -> FusionRow:
@@ -50,7 +43,7 @@ def _row(view: View, candidate: Candidate, arch: Arch | None) -> FusionRow:
         pattern=match.pattern,
         backward=candidate.backward,
         category=candidate.fused.category,
-        ops=steps_of(candidate),
+        ops=candidate.steps,
         kernels=len(candidate.example),
         shape=match.shape and shorten(match.shape),
         count=candidate.count,
@@ -65,13 +58,34 @@ def _row(view: View, candidate: Candidate, arch: Arch | None) -> FusionRow:
     )
 
 
+def _kernel_row(view: View, run: KernelRun) -> FusionRow:
+    return FusionRow(
+        pattern=run.pattern,
+        backward=False,
+        category=run.category,
+        ops=shorten(", ".join(run.categories), NAME_WIDTH),
+        kernels=len(run.kernels),
+        shape=None,
+        count=run.count,
+        time_us=run.time_ns / 1000,
+        fused_us=None if run.saving_ns is None else (run.time_ns - run.saving_ns) / 1000,
+        saving_us=None if run.saving_ns is None else run.saving_ns / 1000,
+        confidence="low",
+        module=None,
+        source=None,
+        replacement=run.replacement,
+        example_id=view.event_id(int(run.example[0])),
+    )
+
+
 def _notices(view: View, candidates: list[Candidate]) -> list[Notice]:
+    messages = []
     if len(view) and not view.trace.has(HostKind.OP):
-        return [Notice("not_recorded", "This trace has no ops to match patterns on. Record it with torch.profiler.")]
-    notices = []
+        messages.append(
+            "This trace has no ops, so only kernel names are matched. torch.profiler records ops and shapes."
+        )
     if any(not op.operands for candidate in candidates for op in candidate.ops):
-        message = "Without shapes, ops are matched by name alone and savings are null. Record with record_shapes=True."
-        notices.append(Notice("not_recorded", message))
+        messages.append("Without shapes, ops are matched by name and savings are null. Record with record_shapes=True.")
     if candidates and not any(candidate.match.place.known for candidate in candidates):
-        notices.append(Notice("not_recorded", "To see modules and source lines, record with with_stack=True."))
-    return notices
+        messages.append("To see modules and source lines, record with with_stack=True.")
+    return [Notice("not_recorded", message) for message in messages]

@@ -11,6 +11,7 @@ from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.fusion import wording
 from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.trace.columns import Floats
 
 # The less sure a match is, the more it must promise before it takes a reader's time.
 _FLOOR_PCT = {"high": 0.0, "medium": 2.0, "low": 5.0}
@@ -82,7 +83,7 @@ def _finding(case: Case, change: _Change, saving: Saving | None) -> Finding:
         action=wording.action(main),
         time_us=time_us,
         saving=saving,
-        evidence=[Evidence("fusion_candidates", {"pattern": main.match.pattern}), *_by_place(main)],
+        evidence=[Evidence("fusion_candidates", {"pattern": main.match.pattern}), _by_place(main)],
         identification=wording.identification(main, candidates),
         data=_kernels(case, main),
         remedy=Remedy(events, _factors(case, candidates)) if saving else None,
@@ -93,13 +94,14 @@ def _finding(case: Case, change: _Change, saving: Saving | None) -> Finding:
     )
 
 
-def _factors(case: Case, candidates: list[Candidate]) -> np.ndarray:
+def _factors(case: Case, candidates: list[Candidate]) -> Floats:
     left = [1 - 1000 * (candidate.saving_us(case.arch) or 0) / candidate.time_ns for candidate in candidates]
     return np.repeat(np.maximum(left, 0), [len(candidate.events) for candidate in candidates])
 
 
-def _by_place(candidate: Candidate) -> list[Evidence]:
-    return [Evidence("top_ops", {"by": "module" if candidate.match.place.module else "shape"})]
+def _by_place(candidate: Candidate) -> Evidence:
+    place = candidate.match.place
+    return Evidence("top_ops", {"by": "module" if place.module else "source" if place.source else "shape"})
 
 
 def _kernels(case: Case, candidate: Candidate) -> DataTable:

@@ -4,7 +4,8 @@ from tracelens_mcp.engine.analyses.fusion.match import Pattern
 from tracelens_mcp.engine.analyses.fusion.patterns import attention, chains, epilogues, gates, norms, optimizers, rope
 
 PATTERNS: tuple[Pattern, ...] = (
-    attention.PATTERN,
+    attention.FORWARD,
+    attention.BACKWARD,
     optimizers.PATTERN,
     norms.PATTERN,
     rope.PATTERN,

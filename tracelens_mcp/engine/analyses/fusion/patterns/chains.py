@@ -8,13 +8,12 @@ from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.results.fusion_candidates import Confidence
 
 _LONGEST = 16
-_LOOP = 3  # this many equal calls in a row are a loop, whatever is around them
 _COMPILED = "one kernel, by putting it under torch.compile"
 _ASSUMPTION = "Traces hold no data flow: each op of a chain is taken to read the last one's output, as its size fits."
 
 # Activations of one tensor, by the ops that spell them out.
 _ACTIVATIONS = {
-    "mul sigmoid mul": "one kernel: put x * sigmoid(c * x) under torch.compile",
+    "mul sigmoid mul": "one kernel, by putting x * sigmoid(c * x) under torch.compile",
     "mul pow mul add mul tanh add mul": 'F.gelu(x, approximate="tanh")',
     "pow mul add mul tanh add mul mul": 'F.gelu(x, approximate="tanh")',
     "mul mul mul mul add mul tanh add mul": 'F.gelu(x, approximate="tanh")',
@@ -25,7 +24,7 @@ _SPELLINGS = [(names.split(), replacement) for names, replacement in _ACTIVATION
 
 
 def _is_link(op: Op) -> bool:
-    if op.role not in (Role.POINTWISE, Role.COPY):
+    if op.role not in (Role.POINTWISE, Role.COPY) or op.accumulates:
         return False
     return not op.operands or (op.cost is not None and op.cost.model in ("elementwise", "copy") and bool(op.inputs))
 
@@ -67,16 +66,15 @@ def _length(run: Sequence[Op], start: int) -> int:
     """Of the chain that starts here. In a loop it is one turn at most, since turns may be independent."""
     length = 1
     while length < _LONGEST and (at := start + length) < len(run) and _feeds(run[at - 1], run[at]):
-        in_loop = run[at : at + _LOOP] == [run[at]] * _LOOP
-        if in_loop or run[start:at] == run[at : at + length]:
+        if run[at + 1 : at + 2] == run[at : at + 1] or run[start:at] == run[at : at + length]:
             break
         length += 1
     return length
 
 
 def _feeds(producer: Op, consumer: Op) -> bool:
-    if producer.role is consumer.role is Role.COPY:
-        return False  # copies in a row are nearly always of different tensors
+    if producer.role is consumer.role is Role.COPY or {producer.name, consumer.name} == {"cos", "sin"}:
+        return False  # these come side by side, not one from the other
     if not (producer.inputs and consumer.inputs):
         return not (producer.operands or consumer.operands) and producer.place == consumer.place
     return consumer.elements == producer.elements and any(
@@ -109,4 +107,4 @@ def _chain(members: Sequence[Op], start: int) -> Match:
 ACTIVATIONS = WithinRun(lambda op: op.role is Role.POINTWISE, _activations)
 FORWARD = WithinRun(lambda op: not op.backward and _is_link(op), _chains)
 BACKWARD = WithinRun(lambda op: op.backward and _is_link(op), _chains)
-"""What the forward chains' own gradients leave: custom backward functions and recomputed work."""
+"""What the forward chains' own gradients leave: custom backward functions, mostly."""

@@ -29,10 +29,15 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
         scaling.place,
         shape_of(gate.largest),
         "high" if known and (products or scaling.mentions("mlp", "glu", "feedforward", "ffn")) else "medium",
-        f"one {_GATES[gate.name]} kernel: put {gate.name}(gate) * up under torch.compile",
+        _replacement(gate, bool(products)),
         streamed("elementwise", read + written if known else None),
         streamed("elementwise", 2 * read + written if known else None),
     )
+
+
+def _replacement(gate: Op, has_own_product: bool) -> str:
+    compiled = f"one {_GATES[gate.name]} kernel, by putting {gate.name}(gate) * up under torch.compile"
+    return f"{compiled}; F.silu, if they are one tensor" if gate.name == "sigmoid" and not has_own_product else compiled
 
 
 PATTERN = AroundAnchor(lambda op: op.name in _GATES, _MOST_BETWEEN + 1, _match)

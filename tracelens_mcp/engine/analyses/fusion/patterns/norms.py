@@ -37,7 +37,6 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
     last = members[-1]
     known = source.is_tensor and last.cost is not None
     read, written = source.bytes, last.size("output_bytes")
-    forward, backward = ("rmsnorm", "norm_bwd") if pattern == "rms_norm" else ("norm_fwd", "norm_bwd")
     return Match(
         pattern,
         [*before, at, *after],
@@ -45,9 +44,9 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
         shape_of(source),
         "high" if known or anchor.mentions("norm") else "medium",
         _replacement(pattern, statistic),
-        streamed(forward, read + written if known else None),
+        streamed("rmsnorm" if pattern == "rms_norm" else "norm_fwd", read + written if known else None),
         # One kernel for the input's gradient and one for the weight's: both read the input and the output's gradient.
-        streamed(backward, 3 * read + 2 * written if known else None, kernels=2),
+        streamed("norm_bwd", 3 * read + 2 * written if known else None, kernels=2),
     )
 
 

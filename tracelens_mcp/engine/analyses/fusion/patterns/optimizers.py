@@ -29,16 +29,18 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
     if "lerp" not in first_moment and first_moment.count("mul") < 2:
         return None  # RMSprop or Adagrad
     parameter_bytes = update.size("output_bytes")
-    shape = f"{update.elements:,} parameters" if by_list and update.elements else shape_of(update.largest)
+    assumption = next(iter(update.cost.assumptions), None) if update.cost else None
+    listed = f"{'about ' if assumption else ''}{(update.elements or 0) / 1e6:.4g} M parameters"
+    shape = listed if by_list and update.elements else shape_of(update.largest)
     return Match(
         "optimizer",
         [*before, at],
         update.place,
         shape,
         "high",
-        "one fused update: torch.optim.Adam or AdamW with fused=True",
+        "the fused one: pass fused=True to torch.optim.Adam or AdamW",
         streamed("optimizer", _PASSES * parameter_bytes or None, kernels=int(by_list)),
-        assumption=next(iter(update.cost.assumptions), None) if update.cost else None,
+        assumption=assumption,
     )
 
 

@@ -33,7 +33,7 @@ def _rotation(members: list[Op], span: range, join: Op) -> Match | None:
     if full and products[0].elements and members[-1].cost and len(products[0].inputs) == 2:
         table = min(operand.bytes for operand in products[0].inputs)
         moved = x.bytes * full // products[0].elements + 2 * table + members[-1].size("output_bytes")
-    replacement = "one kernel: put the function under torch.compile, or call flash_attn's apply_rotary_emb"
+    replacement = "one kernel, by putting it under torch.compile or calling flash_attn's apply_rotary_emb"
     return Match(
         "rope",
         span,
