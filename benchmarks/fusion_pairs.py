@@ -39,6 +39,15 @@ def fused_attention(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=0.1)
 
 
+def biased_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
+    """In an order that torch.compile does not rewrite to fused attention."""
+    return ((q @ k.transpose(-2, -1) + bias) * 0.125).softmax(-1) @ v
+
+
+def fused_biased_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
+    return functional.scaled_dot_product_attention(q, k, v, attn_mask=bias * 0.125, scale=0.125)
+
+
 def math_backend(q: Any, k: Any, v: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):
         return functional.scaled_dot_product_attention(q, k, v)
@@ -81,9 +90,10 @@ def adam(**options: bool) -> Step:
 def pairs() -> Iterator[tuple[str, Step, Step]]:
     x, row, wide = random(8, 1024, 4096), random(4096), random(8, 1024, 11008)
     heads = [random(8, 16, 1024, 128) for _ in range(3)]
-    table = random(1, 1, 1024, 128).detach()
+    table, mask = random(1, 1, 1024, 128).detach(), random(8, 1, 1024, 1024).detach()
     trained: dict[str, tuple[Any, Any, list[Any]]] = {
-        "attention_mask_dropout": (attention, fused_attention, [*heads, random(8, 1, 1024, 1024).detach()]),
+        "attention_mask_dropout": (attention, fused_attention, [*heads, mask]),
+        "attention_compiled": (torch.compile(biased_attention), fused_biased_attention, [*heads, mask]),
         "attention_math_backend": (math_backend, functional.scaled_dot_product_attention, heads),
         "rms_norm": (rms_norm, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6), [x, row]),
         "layer_norm": (layer_norm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), [x, row, random(4096)]),

@@ -29,7 +29,7 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
     before = _trimmed(ops, walk(ops, at, -1, lambda op: _leads(op, anchor, full, rows), _MOST_EACH_SIDE))
     after = _scaling(ops, at, full, rows)
     members = [ops[index] for index in (*before, at, *after)]
-    if statistic not in members or not after or (rows == 1 and len(statistic.largest.dims) < 2):
+    if statistic not in members or not after or _is_global(statistic):
         return None
 
     pattern = _kind(members, statistic)
@@ -48,6 +48,12 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
         # One kernel for the input's gradient and one for the weight's: both read the input and the output's gradient.
         streamed("norm_bwd", 3 * read + 2 * written if known else None, kernels=2),
     )
+
+
+def _is_global(statistic: Op) -> bool:
+    """One figure for a whole tensor, as in gradient clipping, rather than for a batch of one row."""
+    dims = statistic.largest.dims
+    return statistic.size("outputs") == 1 and (len(dims) < 2 or dims[-1] != statistic.elements)
 
 
 def _leads(op: Op, anchor: Op, full: int | None, rows: int | None) -> bool:
@@ -79,7 +85,8 @@ def _scaling(ops: Sequence[Op], at: int, full: int | None, rows: int | None) -> 
         if op.place.module != anchor.place.module:
             return False
         if op.role is Role.COPY:
-            return op.is_cast and op.covers(full, width)
+            widens = op.size("output_bytes") > op.size("input_bytes")  # that starts something else
+            return op.is_cast and (op.covers(width) or (op.covers(full) and not widens))
         if op.name not in (*_ON_STATISTIC, "sub"):
             return False
         if not op.inputs or op.elements != full:
