@@ -49,8 +49,9 @@ def _totals(result: Launches) -> str:
         )
     if totals := result.compile:
         return (
-            f" Compiled graphs ran for {duration(totals.compiled_us)} and eager ops for {duration(totals.eager_us)}; "
-            f"{plural(totals.graph_breaks, 'graph break')}, {plural(totals.recompiles, 'recompile')}, "
+            f" Compiled graphs ran for {duration(totals.compiled_us)} and eager ops for {duration(totals.eager_us)}"
+            + (f" ({duration(totals.unknown_us)} in graphs needs a capture); " if totals.unknown_us else "; ")
+            + f"{plural(totals.graph_breaks, 'graph break')}, {plural(totals.recompiles, 'recompile')}, "
             f"{duration(totals.compiling_us)} spent compiling."
         )
     return f" They moved {size(result.copy_bytes)}." if result.copy_bytes else ""

@@ -9,13 +9,20 @@ from tracelens_mcp.tools.framework.scoping import ScopedArguments
 
 
 class MemoryArguments(PagedArguments, ScopedArguments):
-    pass
+    plot: bool = False
+    """Also draw memory over time."""
 
 
 def run(arguments: MemoryArguments, workspace: Workspace) -> Memory:
-    from tracelens_mcp.engine.analyses.memory import memory
+    from tracelens_mcp.engine.analyses.memory import memory, memory_curve
+    from tracelens_mcp.engine.outputs.plots.memory import memory_png
+    from tracelens_mcp.engine.outputs.plots.saving import save_picture
 
-    return memory(arguments.view(workspace), arguments.page)
+    view = arguments.view(workspace)
+    result = memory(view, arguments.page)
+    if arguments.plot and (curve := memory_curve(view)):
+        result.plot_path = save_picture("memory", memory_png(curve), result.warnings)
+    return result
 
 
 def render(result: Memory) -> str:
@@ -38,6 +45,8 @@ def render(result: Memory) -> str:
         table(list(figures), [[size(value) for value in figures.values()]]),
         table(["held at the peak by", "module", "source", "blocks", "size", "of peak", "example_id"], holders),
     ]
+    if result.plot_path:
+        parts.append(f"Picture: {escape(result.plot_path)}")
     return "\n\n".join(parts)
 
 

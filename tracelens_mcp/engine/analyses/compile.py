@@ -35,7 +35,8 @@ class Compilation:
     compiled: Mask
     """The events that a compiled graph launched."""
     eager: Mask
-    """The other computation. Kernels that autotuning tried out are in neither."""
+    unknown: Mask
+    """Replayed from a graph without its capture. Kernels that autotuning tried out are in none of the three."""
     compiling: Intervals
 
 
@@ -50,12 +51,14 @@ def compilation_of(view: View) -> Compilation:
     compiled |= named(trace.names, gpu.name, _INDUCTOR_KERNEL.match)
     rows = regions.rows[view.host_time.overlap(host.start[regions.rows], host.end[regions.rows]) > 0]
     rows = np.union1d(rows[~host.captured[rows]], region[region >= 0])
+    blind = gpu.in_graph & ~trace.joined_to_capture()[view.rows]
     return Compilation(
         rows,
         regions.parent_of(rows) >= 0,
         region,
         compiled & counted,
-        ~compiled & counted,
+        ~compiled & ~blind & counted,
+        ~compiled & blind & counted,
         _compiling(trace) & view.host_time,
     )
 
@@ -74,6 +77,7 @@ def compile_totals(view: View) -> CompileTotals | None:
     return CompileTotals(
         compiled_us=int(view.durations[found.compiled].sum()) / 1000,
         eager_us=int(view.durations[found.eager].sum()) / 1000,
+        unknown_us=int(view.durations[found.unknown].sum()) / 1000,
         graph_breaks=len(frames),
         recompiles=len(recompiled_regions(view)),
         compiling_us=found.compiling.total / 1000,

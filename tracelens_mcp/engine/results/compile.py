@@ -24,6 +24,8 @@ class CompileTotals(Model):
     compiled_us: Micros
     """Compute time launched by compiled graphs, forward and backward."""
     eager_us: Micros
+    unknown_us: Micros
+    """Replayed from a CUDA or HIP graph with no capture to say which it is."""
     graph_breaks: int
     """Places where a compiled function was cut and resumed."""
     recompiles: int

@@ -34,3 +34,7 @@ class Memory(Scoped, Paged[HolderRow]):
     growth_per_step_bytes: int | None
     """The median change from one steady step's end to the next; null with fewer than three."""
     allocation_count: int
+    plot_path: str | None = None
+
+    def pictures(self) -> list[str]:
+        return [self.plot_path] if self.plot_path else []

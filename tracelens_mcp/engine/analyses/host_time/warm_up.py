@@ -31,7 +31,7 @@ _FREE = re.compile(r"^(cuda|cu|hip)(Host|Mem)?(Free|Release|Unregister)(?!.*Asyn
 
 @memoised
 def warm_up_rows(trace: Trace) -> Ints:
-    calls = api_rows(trace)
+    calls = trace.layer(HostKind.API).rows
     set_up = calls[named(trace.names, trace.host.name[calls], _SET_UP.search)]
     once = np.concatenate([set_up, _allocator_calls(trace), _slow_first_calls(trace), _slow_first_ops(trace)])
     once = np.setdiff1d(once, repeated_allocations(trace))

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tracelens_mcp.engine.analyses.steps.timing import busy_ns, times_of
+from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.steps import RankSpread
 from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.trace.trace import Trace
+from tracelens_mcp.engine.trace.view import View
 
 
 class _OnRank(NamedTuple):
@@ -18,16 +21,27 @@ class _OnRank(NamedTuple):
     compute_us: float
 
 
-def spread_over_ranks(job: Job, numbers: list[int]) -> dict[int, RankSpread]:
+def spread_over_ranks(job: Job, numbers: list[int]) -> tuple[dict[int, RankSpread], list[Notice]]:
     """By step number, on each rank's busiest device."""
     found: dict[int, list[_OnRank]] = defaultdict(list)
-    for part in job.parts:
-        view = job.view(Scope(rank=part.rank))
-        times, steps = times_of(view), np.flatnonzero(np.isin(view.trace.steps.number, numbers))
-        for step, compute in zip(steps.tolist(), busy_ns(view, steps, compute_only=True), strict=True):
-            on_rank = _OnRank(part.rank, int(times.end[step] - times.start[step]) / 1000, compute / 1000)
-            found[int(view.trace.steps.number[step])].append(on_rank)
-    return {number: _spread(ranks) for number, ranks in found.items()}
+    notices = []
+    for part, outcome in zip(job.parts, job.map_ranks(_step_times_us, tuple(numbers)), strict=True):
+        if isinstance(outcome, TraceLensError):
+            notices.append(Notice("rank_left_out", f"Rank {part.rank} is not in the spread. {outcome}"))
+            continue
+        for number, times in outcome.items():
+            found[number].append(_OnRank(part.rank, *times))
+    return {number: _spread(ranks) for number, ranks in found.items()}, notices
+
+
+def _step_times_us(trace: Trace, numbers: tuple[int, ...]) -> dict[int, tuple[float, float]]:
+    """Each step's duration and compute time."""
+    view = View(trace, Scope())
+    times, steps = times_of(view), np.flatnonzero(np.isin(trace.steps.number, numbers))
+    return {
+        int(trace.steps.number[step]): (int(times.end[step] - times.start[step]) / 1000, compute / 1000)
+        for step, compute in zip(steps.tolist(), busy_ns(view, steps, compute_only=True), strict=True)
+    }
 
 
 def _spread(ranks: list[_OnRank]) -> RankSpread:

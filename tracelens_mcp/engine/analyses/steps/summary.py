@@ -4,7 +4,14 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.steps.ranks import spread_over_ranks
-from tracelens_mcp.engine.analyses.steps.timing import busy_ns, deviation, state_of, steps_in_scope, times_of
+from tracelens_mcp.engine.analyses.steps.timing import (
+    behind_earlier_work,
+    busy_ns,
+    deviation,
+    state_of,
+    steps_in_scope,
+    times_of,
+)
 from tracelens_mcp.engine.analyses.steps.utilisation import LEAST_COVERAGE_PCT, step_work
 from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
 from tracelens_mcp.engine.errors import Notice, TraceLensError
@@ -12,12 +19,13 @@ from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.steps import SteadyState, StepRow, Steps
-from tracelens_mcp.engine.text import percent, runs, shorten
+from tracelens_mcp.engine.text import duration, percent, runs, shorten
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.view import View
 
 OUTLIERS_NAMED = 20
 GOOD_COVERAGE_PCT = 90
+BACKLOG_SHARE = 0.05
 
 
 def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across: Job | None = None) -> Steps:
@@ -33,7 +41,8 @@ def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across
     shown = chosen[page.rows]
     rows = [_row(view, step, busy, arch) for step, busy in zip(shown.tolist(), busy_ns(view, shown), strict=True)]
     if across:
-        spreads = spread_over_ranks(across, [row.step for row in rows])
+        spreads, left_out = spread_over_ranks(across, [row.step for row in rows])
+        notices += left_out
         rows = [row.model_copy(update={"spread": spreads.get(row.step)}) for row in rows]
     far = chosen[deviation(view)[chosen] > 0]
     return Steps(
@@ -45,7 +54,7 @@ def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across
         rows=rows,
         **page.fields(len(chosen)),
         scope=view.covered(),
-        warnings=[*view.notices, *notices, *_utilisation_notices(view, chosen, arch)],
+        warnings=[*view.notices, *notices, *_backlog_notices(view, chosen), *_utilisation_notices(view, chosen, arch)],
         next="Pass step=N or step=steady to any tool; idle_gaps with an outlier's step says what held it up.",
     )
 
@@ -96,6 +105,18 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
         tokens_per_s=1e9 * sum(tokens) / int(periods.sum()) if len(tokens) == len(steady) and periods.sum() else None,
         inter_token_us=float(np.median(periods[decodes])) / 1000 if decodes.any() else None,
     )
+
+
+def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
+    start, end = times_of(view).start[chosen], times_of(view).end[chosen]
+    behind = behind_earlier_work(view).overlap(start, end)
+    if not (delayed := behind > BACKLOG_SHARE * (end - start)).any():
+        return []
+    message = (
+        f"Step {runs(view.trace.steps.number[chosen[delayed]].tolist())} includes {duration(int(behind.sum()) / 1000)} "
+        "in which the GPU was still on work from before the recording, so it looks slower than it is. See busy_us."
+    )
+    return [Notice("earlier_work", message)]
 
 
 def _utilisation_notices(view: View, chosen: Ints, arch: Arch | None) -> list[Notice]:

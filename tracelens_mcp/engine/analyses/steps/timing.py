@@ -13,6 +13,7 @@ from tracelens_mcp.engine.trace.view import View
 OUTLIER_SHARE = 0.2  # an outlier is this far from the median of its peers,
 OUTLIER_DEVIATIONS = 5  # and this many median absolute deviations
 OUTLIER_PEERS = 3
+QUEUED_NS = 1_000_000  # an idle GPU starts a launched kernel far sooner than this
 
 
 @memoised
@@ -71,3 +72,15 @@ def outside_span(view: View) -> tuple[Intervals, int]:
     steps = steps[times.events[steps] > 0]
     running = Intervals.union(times.start[steps], times.end[steps]) & Intervals.between(*view.window)
     return running - view.span, running.total
+
+
+def behind_earlier_work(view: View) -> Intervals:
+    """When the GPU was still on work from before the recording: early events, or none while the first launch waited."""
+    gpu, whole = view.trace.gpu, whole_device(view)
+    early = gpu.early & (gpu.device == view.device_id)
+    behind = Intervals.union(gpu.start[early], gpu.end[early])
+    if len(whole) and (launch := int(whole.gpu.launch[0])) >= 0:
+        queued = Intervals.between(int(view.trace.host.end[launch]), int(whole.gpu.start[0]))
+        if queued.total >= QUEUED_NS:
+            behind |= queued
+    return behind

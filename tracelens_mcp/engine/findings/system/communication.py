@@ -1,0 +1,99 @@
+"""Collectives that no computation hides."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.collectives.kinds import UNKNOWN
+from tracelens_mcp.engine.analyses.collectives.table import collectives_of
+from tracelens_mcp.engine.analyses.timeline import breakdown_of, timeline_of
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
+from tracelens_mcp.engine.findings.system.shared import matters, metrics, of_total, saving_of, shares, shorter_events
+from tracelens_mcp.engine.text import duration, percent, plural, shorten, size
+from tracelens_mcp.engine.trace.columns import Ints
+
+OVERLAP_SHARE = 0.7  # the first and last collectives of a pass have nothing to hide behind
+MOSTLY = 0.5
+
+_ACTIONS = {
+    "all_gather": "Prefetch it a layer ahead (FSDP's forward and backward prefetch), or keep parameters unsharded "
+    "after the forward pass if memory allows.",
+    "reduce_scatter": "Start it per layer during the backward pass, and reduce in bf16.",
+    "all_to_all": "Issue it asynchronously and run independent work, or another micro-batch, before waiting for it.",
+    "broadcast": "If these are DistributedDataParallel's buffers, set broadcast_buffers=False.",
+}
+_UNNAMED = "the collectives that the trace does not name"
+_GRADIENTS = "Sync less often (gradient accumulation under no_sync), or compress gradients with a bf16 comm hook."
+_ANY = "Issue it asynchronously on its own stream, and wait only where its result is used."
+
+
+def exposed_communication(case: Case) -> Iterator[Finding]:
+    view = case.view
+    events = np.flatnonzero(view.gpu.communication & (case.unclaimed_ns > 0))
+    if not matters(case, time_us := case.unclaimed_us(events)):
+        return
+    timeline, whole = timeline_of(view), breakdown_of(view)
+    free_compute_us = (timeline.computation - timeline.communication).total / 1000
+    kinds, moved = _kinds(case, events)
+    hidden = percent(100 * (1 - whole.exposed_comm_us / whole.total_comm_us))
+    # With next to no computation left to hide behind, only less traffic helps, and nothing says how much less.
+    saving = saving_of(min(time_us, free_compute_us), OVERLAP_SHARE) if matters(case, free_compute_us) else None
+    yield Finding(
+        tier="system",
+        kind="exposed_communication",
+        category=None,
+        title="Communication is not hidden",
+        insight=f"For {of_total(case, time_us)} the GPU only communicates, in {plural(len(events), 'collective')}: "
+        f"{shares(kinds)}. Computation hides {hidden} of {duration(whole.total_comm_us)} of communication.",
+        action=_action(case, events, kinds[0][0], outlasts_compute=time_us > free_compute_us),
+        time_us=time_us,
+        saving=saving,
+        evidence=[Evidence("timeline_breakdown"), Evidence("top_ops", {"by": "kernel", "category": "communication"})],
+        identification="Time in which a collective ran and no compute kernel did, less what earlier findings took.",
+        data=metrics(
+            ("Exposed communication", of_total(case, time_us)),
+            ("All communication", duration(whole.total_comm_us)),
+            ("Hidden by computation", hidden),
+            ("Computation that hides none", duration(free_compute_us)),
+            ("Exposed in", shares(kinds)),
+            ("Input of these collectives", moved and size(moved)),
+        ),
+        reasoning="Later kernels wait for these collectives. Overlap can hide at most as much as there is computation "
+        "that runs alone, which caps the estimate.",
+        resolution="Overlap the collectives or send less. In a new trace, timeline_breakdown should show less "
+        "exposed_comm_us.",
+        remedy=shorter_events(case, events, saving.mid_us) if saving else None,
+        events=events,
+        caveat=None
+        if case.whole_job
+        else "From one rank, waiting for a slower rank cannot be told from transfer. Analyse all ranks together.",
+    )
+
+
+def _kinds(case: Case, events: Ints) -> tuple[list[tuple[str, float]], int | None]:
+    """The collectives with the most unclaimed time, and the bytes of all where each has a size."""
+    messages = dict(iter(collectives_of(case.view.trace)))
+    own = [messages.get(row) for row in case.view.rows[events].tolist()]
+    times: Counter[str] = Counter()
+    for message, time_ns in zip(own, case.unclaimed_ns[events].tolist(), strict=True):
+        times[message.collective if message and message.collective != UNKNOWN else _UNNAMED] += time_ns
+    sizes = [message.bytes for message in own if message and message.bytes is not None]
+    kinds = [(shorten(name, 50), 100 * time_ns / times.total()) for name, time_ns in times.most_common(3)]
+    return kinds, sum(sizes) if len(sizes) == len(own) else None
+
+
+def _action(case: Case, events: Ints, collective: str, outlasts_compute: bool) -> str:
+    view, gpu, weights = case.view, case.view.gpu, case.unclaimed_ns[events]
+    worst = int(events[np.argmax(weights)])
+    place = max(int(gpu.source[worst]), int(gpu.annotation[worst]))
+    where = f" (the longest is under {shorten(view.trace.host_name(place))})" if place >= 0 else ""
+    advice = _ACTIONS.get(collective, _ANY)
+    if collective == "all_reduce" and weights[gpu.backward[events]].sum() > MOSTLY * weights.sum():
+        advice = f"It already starts in the backward pass but outlasts it. {_GRADIENTS}"
+    elif collective == "all_reduce" and gpu.backward.any():
+        advice = (
+            "If it reduces gradients, start it in buckets during the backward pass, as DistributedDataParallel does."
+        )
+    more = " Overlap alone cannot hide it all: also check the links, and give each GPU more work." * outlasts_compute
+    return f"Start with {collective}{where}. {advice}{more}"

@@ -1,0 +1,90 @@
+"""Graph breaks and recompiles of torch.compile."""
+
+from collections.abc import Iterator
+
+from tracelens_mcp.engine.analyses.compile import (
+    compilation_of,
+    compile_rows,
+    recompiled_regions,
+    region_id,
+    region_source,
+    time_between_graphs,
+)
+from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, overhead_caveat, saving_of, unclaimed_idle
+from tracelens_mcp.engine.text import duration, plural, shorten
+
+ONE_GRAPH_SHARE = 0.8
+NAMED = 3
+
+
+def graph_breaks(case: Case) -> Iterator[Finding]:
+    view = case.view
+    if not compilation_of(view).resumed.any() or not (waiting := unclaimed_idle(case, "host_bound")):
+        return
+    if not (idle := waiting & time_between_graphs(view)):
+        return
+    time_us, resumed = idle.total / 1000, [row for row in compile_rows(view) if row.after_graph_break]
+    places = ", ".join(dict.fromkeys(shorten(row.source or f"region {row.name}") for row in resumed[:NAMED]))
+    calls = sum(row.count for row in resumed)
+    yield Finding(
+        tier="system",
+        kind="graph_break",
+        category=None,
+        title="Graph breaks return to Python",
+        insight=f"Compiled code falls back to Python {plural(calls, 'time')} and resumes in {places}. Between the "
+        f"graph before and the graph after, the GPU is idle for {of_total(case, time_us)}.",
+        action=f"Remove the break just before {places}. TORCH_LOGS=graph_breaks prints its reason, and fullgraph=True "
+        "makes a new one an error.",
+        time_us=time_us,
+        saving=saving_of(time_us, ONE_GRAPH_SHARE),
+        evidence=[Evidence("launches", {"view": "compile"}), Evidence("idle_gaps", {"cause": "host_bound"})],
+        identification="A compiled region is entered from inside another, and the GPU waits between their graphs.",
+        data=metrics(
+            ("Idle between graphs", of_total(case, time_us)),
+            ("Breaks taken", calls),
+            ("Resumes in", places),
+        ),
+        reasoning="Each break ends a graph, runs Python and checks guards again. Nothing is fused across it either, "
+        "which this estimate leaves out.",
+        resolution="Move the unsupported statement (a print, .item() or data-dependent branch) out of the compiled "
+        "function. launches with view=compile should then show one region.",
+        remedy=Remedy(host=idle, host_factor=1 - ONE_GRAPH_SHARE),
+        idle=idle,
+        caveat=overhead_caveat(case),
+    )
+
+
+def recompiles(case: Case) -> Iterator[Finding]:
+    view = case.view
+    regions, stalled = recompiled_regions(view), idle_by_cause(view).get("warm_up")
+    if not regions or stalled is None or not (idle := stalled & compilation_of(view).compiling & case.unclaimed_idle):
+        return
+    time_us = idle.total / 1000
+    sources = ((region_id(view.trace, row), region_source(view.trace, row)) for row in regions[:NAMED])
+    places = ", ".join(shorten(f"{name} at {source}" if source else name) for name, source in sources)
+    yield Finding(
+        tier="system",
+        kind="recompile",
+        category=None,
+        title="torch.compile compiled again",
+        insight=f"The GPU is idle for {of_total(case, time_us)} while code is compiled, and the trace runs later "
+        f"versions of frames that had been compiled before: {places}.",
+        action=f"TORCH_LOGS=recompiles names the guard that failed for {places}. If a size changed, mark it with "
+        "torch._dynamo.mark_dynamic or pad to a few fixed sizes.",
+        time_us=time_us,
+        saving=None,
+        evidence=[Evidence("launches", {"view": "compile"}), Evidence("idle_gaps", {"cause": "warm_up"})],
+        identification="Compilation spans in the trace, and compiled regions whose version is above 0.",
+        data=metrics(
+            ("Idle while compiling", of_total(case, time_us)),
+            ("Recompiled regions", places),
+            ("Host time compiling", duration(compilation_of(view).compiling.total / 1000)),
+        ),
+        reasoning="A guard on a size, a dtype or a Python value failed, so Dynamo compiled the frame anew.",
+        resolution="Make the inputs stable or dynamic, then check with torch.compiler.set_stance('fail_on_recompile').",
+        idle=idle,
+        caveat="Each version is compiled once, so no saving is claimed. It matters only if new versions keep coming.",
+    )

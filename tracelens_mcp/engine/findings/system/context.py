@@ -1,0 +1,84 @@
+"""What a reader must know about a run that claims no saving."""
+
+from tracelens_mcp.engine.analyses.compile import compile_totals
+from tracelens_mcp.engine.analyses.host_time import host_activity, site_during
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause, idle_notices
+from tracelens_mcp.engine.analyses.memory import memory_notices
+from tracelens_mcp.engine.analyses.recompute import recomputed
+from tracelens_mcp.engine.analyses.steps import behind_earlier_work, outside_span
+from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.findings.finding import Case, Finding
+from tracelens_mcp.engine.text import duration, percent, plural
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.view import View
+
+OUTSIDE_SPAN_SHARE = 0.1
+DISTORTING_SHARE = 0.02  # idle time that is not the workload's shifts the shares noticeably from here
+
+_NAMES = {"warm_up": "warm-up", "unrecorded_work": "waiting for unrecorded work", "profiler": "the profiler's own code"}
+
+
+def note_context(case: Case) -> list[Finding]:
+    view = case.view
+    case.notices += [*idle_notices(view), *memory_notices(view)]
+    remarks = (
+        _shares_without_artefacts(view),
+        _time_outside_span(view),
+        _compiled_share(view),
+        _recomputed_share(view),
+    )
+    case.remarks += [remark for remark in remarks if remark]
+    return []
+
+
+def _shares_without_artefacts(view: View) -> str | None:
+    parts = {cause: part.total / 1000 for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    whole, left_out = breakdown_of(view), sum(parts.values())
+    rest = whole.total_us - left_out
+    if left_out <= DISTORTING_SHARE * whole.total_us or rest <= 0:
+        return None
+    listed = " and ".join(f"{_NAMES[cause]} ({duration(time_us)})" for cause, time_us in parts.items())
+    exposed = f", {percent(100 * whole.exposed_comm_us / rest)} exposed communication" if whole.exposed_comm_us else ""
+    return (
+        f"Without {listed}, the total is {duration(rest)}: {percent(100 * whole.computation_us / rest)} compute"
+        f"{exposed} and {percent(100 * (whole.idle_us - left_out) / rest)} idle."
+    )
+
+
+def _time_outside_span(view: View) -> str | None:
+    outside, step_ns = outside_span(view)
+    if outside.total <= OUTSIDE_SPAN_SHARE * step_ns:
+        return None
+    return (
+        f"{duration(outside.total / 1000)} of {duration(step_ns / 1000)} of step time "
+        f"({percent(100 * outside.total / step_ns)}) lies before the first or after the last GPU event, so no share "
+        f"or score here includes it.{_reason(view, outside)}"
+    )
+
+
+def _reason(view: View, outside: Intervals) -> str:
+    unexplained = outside - behind_earlier_work(view)
+    if unexplained.total < outside.total / 2:
+        return " The GPU was still on work from before the recording, so this is no fault."
+    activity, during = max(host_activity(view.trace, unexplained).items(), key=lambda part: part[1].total)
+    site = site_during(view.trace, during)
+    where = f" The host was in {site.describe()}." if site else ""
+    return where + (" That is input loading: prefetch it." if activity == "input_pipeline" else "")
+
+
+def _compiled_share(view: View) -> str | None:
+    totals = compile_totals(view)
+    if not totals or totals.unknown_us or totals.compiled_us <= DISTORTING_SHARE * totals.eager_us:
+        return None
+    share = percent(100 * totals.compiled_us / (totals.compiled_us + totals.eager_us))
+    breaks = f", with {plural(totals.graph_breaks, 'graph break')}" if totals.graph_breaks else ""
+    return f"torch.compile's code launches {share} of the compute time{breaks}."
+
+
+def _recomputed_share(view: View) -> str | None:
+    if not (time_ns := int(view.durations[recomputed(view)].sum())):
+        return None
+    share = percent(100 * time_ns / int(view.durations[view.computation].sum()))
+    return (
+        f"Activation checkpointing recomputes {duration(time_ns / 1000)}, {share} of the compute time, to save memory."
+    )

@@ -1,0 +1,105 @@
+"""A host that launches work more slowly than the GPU runs it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.compile import compile_totals
+from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
+from tracelens_mcp.engine.analyses.launches.kernels import short_kernels
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
+from tracelens_mcp.engine.findings.system.shared import (
+    metrics,
+    of_total,
+    overhead_caveat,
+    saving_of,
+    shares,
+    unclaimed_idle,
+)
+from tracelens_mcp.engine.text import duration, percent, plural
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.view import View
+
+GRAPH_SHARE = 0.8  # some host work stays outside any graph
+LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something else
+MOSTLY = 0.5
+LEADING_SITE_PCT = 20
+
+
+def host_bound(case: Case) -> Iterator[Finding]:
+    if not (idle := unclaimed_idle(case, "host_bound")):
+        return
+    view, time_us, lengths = case.view, idle.total / 1000, idle.end - idle.start
+    sites, kernel_us = busiest_sites(view.trace, idle), float(np.median(view.durations)) / 1000
+    gap_us, long = float(np.median(lengths)) / 1000, lengths >= LONG_GAP_NS
+    spent = f" The host spends them in {shares(sites)}." if shares(sites) else ""
+    if lengths[long].sum() > MOSTLY * idle.total:
+        pattern = f"mostly in {plural(int(long.sum()), 'gap')} of over 1 ms"
+        action = _long_gap_action(view, idle)
+    else:
+        pattern = (
+            f"in {plural(len(idle), 'gap')} of typically {duration(gap_us)}, against {duration(kernel_us)} a kernel"
+        )
+        action = _launch_action(view, sites)
+    yield Finding(
+        tier="system",
+        kind="host_bound",
+        category=None,
+        title="The GPU waits for the host",
+        insight=f"The GPU waits {of_total(case, time_us)} for its next launch, {pattern}.{spent}",
+        action=action,
+        time_us=time_us,
+        saving=saving_of(time_us, GRAPH_SHARE),
+        evidence=[Evidence("idle_gaps", {"cause": "host_bound"}), Evidence("launches", {"view": "short_kernels"})],
+        identification="Idle time before the launch of the next GPU event, without input loading, warm-up and what "
+        "blocking calls cause.",
+        data=metrics(
+            ("Idle before a launch", of_total(case, time_us)),
+            ("Gaps", len(idle)),
+            ("Median gap", duration(gap_us)),
+            ("Longest gap", duration(int(lengths.max()) / 1000)),
+            ("Median GPU event", duration(kernel_us)),
+            ("Kernels under 10 µs", f"{len(short_kernels(view)):,} of {plural(len(view), 'GPU event')}"),
+            ("Launched from graphs", percent(100 * float(view.gpu.in_graph.mean()))),
+            ("Host time goes to", shares(sites) or None),
+        ),
+        reasoning="The GPU finishes each piece of work before the host has issued the next, so faster kernels would "
+        "only lengthen the gaps.",
+        resolution="Issue the same work in fewer launches or with less host code between them. In a new trace, "
+        "launches should show kernels queued for longer, and idle_gaps less host_bound time.",
+        remedy=Remedy(host=idle, host_factor=1 - GRAPH_SHARE),
+        idle=idle,
+        caveat=overhead_caveat(case),
+    )
+
+
+def _long_gap_action(view: View, idle: Intervals) -> str:
+    site, longest = site_during(view.trace, idle), int(np.argmax(idle.end - idle.start))
+    start, end = int(idle.start[longest]) / 1000, int(idle.end[longest]) / 1000
+    when = f"{duration(end - start)} from {start:,.0f} µs"
+    if site is None or site.row in view.trace.steps.span:
+        how = "with_stack=True" if view.trace.metadata.format == "pytorch" else "NVTX or ROCTx ranges"
+        return (
+            f"No recorded span names the host's work in the longest gap ({when}). Record again with {how} to find it."
+        )
+    return f"Shorten the host's work in {site.describe()} ({when}), or move it to another thread or out of the loop."
+
+
+def _launch_action(view: View, sites: list[tuple[str, float]]) -> str:
+    eager = plural(int((~view.gpu.in_graph).sum()), "launch", "launches")
+    first = f" Start with {sites[0][0]}." if sites and sites[0][1] >= LEADING_SITE_PCT else ""
+    if view.gpu.in_graph.mean() > MOSTLY:
+        return f"Graphs already launch most kernels: trim the host code and the {eager} between replays.{first}"
+    if view.trace.metadata.format == "xplane":
+        return f"Put more of the step into one jit call, so that its {eager} need fewer dispatches.{first}"
+    if not view.trace.has(HostKind.OP):
+        return f"Capture the repeating part of the {eager} in a CUDA or HIP graph, or merge short kernels.{first}"
+    totals = compile_totals(view)
+    if totals and totals.compiled_us > totals.eager_us:
+        return f"Compiled, it still makes {eager}: add mode='reduce-overhead' to replay them as a graph.{first}"
+    return (
+        f"Replay the {eager} as a CUDA or HIP graph (torch.compile with mode='reduce-overhead'), or raise the batch "
+        f"size so that kernels outlast their launches.{first}"
+    )

@@ -1,0 +1,52 @@
+"""Time that activation checkpointing trades for memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.memory import capacity_used_pct
+from tracelens_mcp.engine.analyses.recompute import recompute_rows, recomputed
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
+from tracelens_mcp.engine.findings.system.shared import matters, metrics, of_total, saving_of, shorter_events
+from tracelens_mcp.engine.results.base import Page
+from tracelens_mcp.engine.text import duration, percent
+
+SELECTIVE_SHARE = 0.7  # selective checkpointing keeps the costly results and still recomputes the cheap ones
+NO_ROOM_PCT = 85
+
+
+def recompute(case: Case) -> Iterator[Finding]:
+    view = case.view
+    events = np.flatnonzero(recomputed(view) & (case.unclaimed_ns > 0))
+    if not matters(case, time_us := case.unclaimed_us(events)):
+        return
+    whole_us, used = int(view.durations[recomputed(view)].sum()) / 1000, capacity_used_pct(view)
+    rows = recompute_rows(view, Page(3))[0]
+    largest = f"{rows[0].name} in {rows[0].module}" if rows[0].module else rows[0].name
+    room = "Record with profile_memory=True to see the room." if used is None else f"Memory peaks at {percent(used)}."
+    saving = saving_of(time_us, SELECTIVE_SHARE) if (used or 0) < NO_ROOM_PCT else None
+    yield Finding(
+        tier="system",
+        kind="recompute",
+        category=None,
+        title="Activations are recomputed",
+        insight=f"The backward pass repeats {duration(whole_us)} of forward kernels, led by {largest}. "
+        f"Of that, {of_total(case, time_us)} is exposed and in no other finding.",
+        action=f"If memory allows, checkpoint fewer layers, or keep the results of {largest} with selective "
+        f"checkpointing. {room}",
+        time_us=time_us,
+        saving=saving,
+        evidence=[Evidence("launches", {"view": "recompute"}), *([] if used is None else [Evidence("memory")])],
+        identification="Kernels launched by checkpoint's recompute frame, or by forward ops inside a backward node.",
+        data=metrics(
+            ("Recompute claimed here", of_total(case, time_us)),
+            ("All recompute", duration(whole_us)),
+            *((f"{row.name} in {row.module}" if row.module else row.name, duration(row.time_us)) for row in rows),
+            ("Peak memory reserved", used and percent(used)),
+        ),
+        reasoning="The forward pass drops these activations, so the backward pass computes them again.",
+        resolution="Store more and recompute less. In a new trace, steps should show mfu_pct nearer to hfu_pct.",
+        remedy=shorter_events(case, events, saving.mid_us) if saving else None,
+        events=events,
+        caveat="This is a trade: the time saved is paid for in memory.",
+    )

@@ -1,0 +1,57 @@
+"""What the system rules have in common."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
+from tracelens_mcp.engine.analyses.idle_gaps.summary import PYTHON_OVERHEAD, slowed_by_profiler
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, DataTable, Saving
+from tracelens_mcp.engine.results.idle_gaps import Cause
+from tracelens_mcp.engine.text import duration, percent
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.intervals import Intervals
+
+Metric = tuple[str, object]
+
+
+def unclaimed_idle(case: Case, cause: Cause) -> Intervals | None:
+    """None where too little is left for a finding."""
+    idle = idle_by_cause(case.view).get(cause)
+    if idle is None or not matters(case, idle.total / 1000):
+        return None
+    left = idle & case.unclaimed_idle
+    return left if matters(case, left.total / 1000) else None
+
+
+def matters(case: Case, time_us: float) -> bool:
+    return case.share_pct(time_us) >= SCORE_FLOOR_PCT
+
+
+def of_total(case: Case, time_us: float) -> str:
+    return f"{duration(time_us)} ({percent(case.share_pct(time_us))})"
+
+
+def saving_of(high_us: float, attainable: float) -> Saving:
+    return Saving(attainable * high_us, high_us)
+
+
+def shorter_events(case: Case, events: Ints, saving_us: float) -> Remedy:
+    """Takes the saving out of the events in proportion to their unclaimed time."""
+    cut_ns = case.unclaimed_ns[events] * saving_us / case.unclaimed_us(events)
+    return Remedy(events, 1 - cut_ns / np.maximum(case.view.durations[events], 1))
+
+
+def metrics(flagged: Metric, *others: Metric) -> DataTable:
+    """The figure that raised the finding, then those that explain it. Unknown ones are left out."""
+    rows = [(*flagged, "yes"), *((name, value, "no") for name, value in others if value is not None)]
+    return DataTable(("Metric", "Value", "Flagged"), rows)
+
+
+def shares(parts: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(f"{name} ({pct:.0f}%)" for name, pct in parts if pct >= 1)
+
+
+def overhead_caveat(case: Case) -> str | None:
+    return PYTHON_OVERHEAD if slowed_by_profiler(case.view) else None

@@ -1,0 +1,176 @@
+"""Idle time with one culprit on the host: the input pipeline, blocking calls or the allocator."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
+from tracelens_mcp.engine.analyses.host_time.activity import activity_rows
+from tracelens_mcp.engine.analyses.host_time.threads import time_of, waits_of
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.launches import sync_listing
+from tracelens_mcp.engine.analyses.memory import capacity_used_pct
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
+from tracelens_mcp.engine.findings.system.shared import (
+    metrics,
+    of_total,
+    overhead_caveat,
+    saving_of,
+    shares,
+    unclaimed_idle,
+)
+from tracelens_mcp.engine.results.launches import SyncRow
+from tracelens_mcp.engine.text import duration, percent, plural
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.intervals import Intervals
+
+PREFETCH_SHARE = 0.9  # handing a prefetched batch over still takes some time
+CACHING_SHARE = 0.9
+OTHER_IDLE_SHARE = 0.05
+
+_READ_BACKS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal")
+_DYNAMIC_SHAPES = ("aten::nonzero", "aten::index", "aten::masked_select", "aten::unique", "aten::repeat_interleave")
+
+
+def input_pipeline(case: Case) -> Iterator[Finding]:
+    if not (idle := unclaimed_idle(case, "input_pipeline")):
+        return
+    trace, time_us = case.view.trace, idle.total / 1000
+    rows, site, sites = activity_rows(trace)["input_pipeline"], site_during(trace, idle), busiest_sites(trace, idle)
+    fetches = time_of(trace, rows)
+    waits = idle.overlap(fetches.start, fetches.end)
+    where = site.describe() if site else "the data loader"
+    yield Finding(
+        tier="system",
+        kind="input_pipeline",
+        category=None,
+        title="The GPU waits for input",
+        insight=f"The GPU is idle for {of_total(case, time_us)} while the host fetches "
+        f"{plural(int(np.count_nonzero(waits)), 'batch', 'batches')}, in {where}. "
+        f"The longest wait is {duration(int(waits.max()) / 1000)}.",
+        action=_loader_action(case, rows, sites),
+        time_us=time_us,
+        saving=saving_of(time_us, PREFETCH_SHARE),
+        evidence=[Evidence("idle_gaps", {"cause": "input_pipeline"})],
+        identification="Idle time in which a thread that launches kernels was inside a data loader's frame or range.",
+        data=metrics(
+            ("Idle while fetching", of_total(case, time_us)),
+            ("Fetches that starved the GPU", f"{np.count_nonzero(waits)} of {len(fetches)}"),
+            ("Longest wait", duration(int(waits.max()) / 1000)),
+            ("Host time goes to", shares(sites) or None),
+        ),
+        reasoning="The batch is prepared after the GPU has run out of queued work, instead of while it works.",
+        resolution="Prepare batches ahead of their use. In a new trace, idle_gaps should show no input_pipeline time.",
+        remedy=Remedy(host=idle, host_factor=1 - PREFETCH_SHARE),
+        idle=idle,
+        caveat=overhead_caveat(case),
+    )
+
+
+def _loader_action(case: Case, rows: Ints, sites: list[tuple[str, float]]) -> str:
+    trace = case.view.trace
+    names = " ".join(trace.names[name] for name in np.unique(trace.host.name[rows]).tolist())
+    slowest = f" Most of the wait is in {sites[0][0]}." if sites else ""
+    if "_MultiProcessing" in names:
+        return f"The DataLoader's workers do not keep up: raise num_workers or make each sample cheaper.{slowest}"
+    if "_SingleProcess" in names:
+        return f"The DataLoader runs in the main process: set num_workers above 0 and pin_memory=True.{slowest}"
+    return f"Fetch the next batch in a worker process or thread while the GPU runs this one.{slowest}"
+
+
+def blocking_syncs(case: Case) -> Iterator[Finding]:
+    if not (idle := unclaimed_idle(case, "sync")):
+        return
+    view, time_us = case.view, idle.total / 1000
+    places = sorted((row for row in sync_listing(view).rows if row.idle_us), key=lambda row: -row.idle_us)
+    if not places:
+        return
+    worst = places[0]
+    yield Finding(
+        tier="system",
+        kind="blocking_sync",
+        category=None,
+        title="Blocking calls drain the GPU's queue",
+        insight=f"The GPU is idle for {of_total(case, time_us)} because the host waits for it and then has nothing "
+        f"queued. Most follows {plural(worst.count, 'call')} of {worst.host}, which held the host for "
+        f"{duration(worst.time_us)}.",
+        action=f"At {worst.host}: {_sync_action(worst)}"
+        + (" Remove the other waits listed too: any one left drains the queue." if len(places) > 1 else ""),
+        time_us=time_us,
+        saving=saving_of(time_us, 1),
+        evidence=[Evidence("launches", {"view": "syncs"}), Evidence("idle_gaps", {"cause": "sync"})],
+        identification="Host-side idle time in or after a blocking call, up to the lead that the host lost by waiting.",
+        data=metrics(
+            ("Idle in and after blocking calls", of_total(case, time_us)),
+            *((row.host, f"{plural(row.count, 'call')}, {duration(row.idle_us)} idle") for row in places[:4]),
+        ),
+        reasoning="A host that runs ahead hides its own work behind the GPU's. Each wait gives that lead up.",
+        resolution="Remove the waits from the loop. torch.cuda.set_sync_debug_mode('warn') reports those in PyTorch "
+        "code; in a new trace, launches with view=syncs should show no idle time.",
+        remedy=_without_waits(case, idle),
+        idle=idle,
+        caveat=overhead_caveat(case),
+    )
+
+
+def _without_waits(case: Case, idle: Intervals) -> Remedy:
+    """A host that no longer waits would also hide input loading and warm-up, which are not this finding's to save.
+
+    Where the run has those, the remedy is only the claimed time: the host's work in it, and the calls that lie in it.
+    """
+    host, waits, causes = case.view.trace.host, waits_of(case.view.trace), idle_by_cause(case.view)
+    rows = waits.row[~waits.by_profiler & (host.start[waits.row] < idle.end[-1])]
+    others_ns = sum(part.total for cause, part in causes.items() if cause in ("input_pipeline", *NOT_THE_WORKLOAD))
+    if others_ns <= OTHER_IDLE_SHARE * idle.total:
+        return Remedy(dropped_syncs=rows)
+    start, end = host.start[rows], host.end[rows]
+    return Remedy(host=idle, host_factor=0, dropped_syncs=rows[2 * idle.overlap(start, end) >= end - start])
+
+
+def _sync_action(place: SyncRow) -> str:
+    ops = place.host.split(" > ")
+    if any(op in _READ_BACKS for op in ops):
+        return "keep the value on the GPU (no .item(), float() or `if tensor`) and read it only every N steps."
+    if any(op in _DYNAMIC_SHAPES for op in ops):
+        return "the result's size depends on the data; use a fixed-size form such as torch.where or a mask."
+    if place.kind in ("copy", "pageable_copy") or "aten::to" in ops or "aten::copy_" in ops:
+        how = "non_blocking=True" if "aten::" in place.host else "MemcpyAsync"
+        return f"copy through pinned memory with {how}, and wait only where the data is used."
+    return "drop the wait, or let a stream wait for an event instead of the host."
+
+
+def allocation_churn(case: Case) -> Iterator[Finding]:
+    if not (idle := unclaimed_idle(case, "allocation")):
+        return
+    trace, time_us, used = case.view.trace, idle.total / 1000, capacity_used_pct(case.view)
+    site, calls = site_during(trace, idle), len(activity_rows(trace)["allocation"])
+    where = site.describe() if site else "the allocator"
+    advice = (
+        "Remove any torch.cuda.empty_cache() from the loop; if memory is tight, lower the batch size or set "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        if trace.metadata.format == "pytorch"
+        else "Allocate once and reuse the buffers, or use the stream-ordered allocator (MallocAsync)."
+    )
+    yield Finding(
+        tier="system",
+        kind="allocation_churn",
+        category=None,
+        title="Memory is freed and allocated again",
+        insight=f"The GPU is idle for {of_total(case, time_us)} during the driver's allocations and frees, of which "
+        f"the trace repeats {calls:,}. The longest is {where}.",
+        action=f"Start at {where}. {advice}",
+        time_us=time_us,
+        saving=saving_of(time_us, CACHING_SHARE),
+        evidence=[Evidence("idle_gaps", {"cause": "allocation"}), Evidence("launches", {"view": "api"})],
+        identification="Idle time inside allocations and frees that alternate throughout the run.",
+        data=metrics(
+            ("Idle in allocations and frees", of_total(case, time_us)),
+            ("Calls", calls),
+            ("Peak memory reserved", used and percent(used)),
+        ),
+        reasoning="The driver maps memory slowly, and a free first waits for the whole device.",
+        resolution="Keep the memory between steps. In a new trace, launches with view=api should show no such calls.",
+        remedy=Remedy(host=idle, host_factor=1 - CACHING_SHARE),
+        idle=idle,
+    )
