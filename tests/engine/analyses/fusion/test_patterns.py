@@ -12,6 +12,7 @@ from tests.engine.analyses.fusion.programs import (
     built,
     rms_norm,
     rows_of,
+    run,
 )
 from tracelens_mcp.synthetic import tensor
 
@@ -178,3 +179,11 @@ def test_adam_by_lists(opened):
     [row] = rows_of(opened(built(steps)))
     assert (row.shape, row.time_us) == ("2 M parameters", 140)
     assert row.fused_us == fused_us(7 * 4 * 2_000_000)
+
+
+def test_relu_is_known_through_the_clamp_that_runs_it(opened):
+    builder = built([LINEAR])
+    with builder.op("aten::relu", X):
+        run(builder, [("clamp_min", 25, X, 0)])
+    [row] = rows_of(opened(builder))
+    assert (row.pattern, row.ops) == ("gemm_epilogue", "relu")

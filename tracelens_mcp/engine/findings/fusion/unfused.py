@@ -34,7 +34,7 @@ def unfused_work(case: Case) -> Iterator[Finding]:
         confidence = change.main.match.confidence
         if saving is None and confidence == "low":
             continue
-        if saving is None or case.share_pct(saving.mid_us) >= _FLOOR_PCT[confidence]:
+        if saving is None or case.workload_pct(saving.mid_us) >= _FLOOR_PCT[confidence]:
             yield _finding(case, change, saving)
 
 

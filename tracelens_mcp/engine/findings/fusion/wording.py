@@ -77,8 +77,10 @@ def identification(main: Candidate, candidates: list[Candidate]) -> str:
 
 
 def why_unscored(case: Case, main: Candidate) -> str:
-    if main.fused.cost is None:
+    if not any(op.operands for op in main.ops):
         return "No saving is estimated without shapes. Record with record_shapes=True."
+    if main.fused.cost is None:
+        return "No saving is estimated: the scope cuts these calls, or their recorded arguments do not tell the work."
     if case.arch is None:
         return "No saving is estimated without a GPU model. Pass `arch`."
     return f"No saving is estimated: {case.arch.name} has no known rate for {main.fused.cost.math}."

@@ -7,7 +7,7 @@ from tracelens_mcp.engine.analyses.fusion.match import AroundAnchor, Match, stre
 from tracelens_mcp.engine.analyses.fusion.ops import Op, Role
 
 _ORDER = ("scale", "bias", "activation", "residual")
-_ACTIVATIONS = {"relu": "relu", "clamp_min": "relu", "gelu": "gelu", "silu": "silu", "tanh": "tanh"}
+_ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 _AUTOTUNED = 'a GEMM with that epilogue, which torch.compile(mode="max-autotune") generates'
 _ASSUMPTION = "An epilogue is charged its own operands and one more write of the output; the GEMM is not counted."
 
@@ -42,7 +42,7 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
 def _part(op: Op, product: Op) -> str | None:
     if op.largest.dims[-1:] != (product.size("N"),):
         return None
-    if op.name in _ACTIVATIONS:
+    if op.label in _ACTIVATIONS:
         return "activation"
     if op.name in ("mul", "div") and len(op.inputs) == 1:
         return "scale"
@@ -59,7 +59,7 @@ def _replacement(parts: list[str], members: list[Op], product: Op) -> str:
         return _AUTOTUNED
     if parts == ["bias"] and product.name == "mm":
         return "F.linear(x, weight, bias), on a contiguous x so that it runs as one addmm"
-    activation = _ACTIVATIONS.get(members[-1].name)
+    activation = members[-1].label
     if activation in ("relu", "gelu") and "scale" not in parts:
         gelu = ", use_gelu=True" if activation == "gelu" else ""
         return f"{_AUTOTUNED}; for inference, torch._addmm_activation(bias, x, weight.t(){gelu})"

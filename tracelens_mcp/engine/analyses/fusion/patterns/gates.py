@@ -36,8 +36,10 @@ def _match(ops: Sequence[Op], at: int) -> Match | None:
 
 
 def _replacement(gate: Op, has_own_product: bool) -> str:
-    compiled = f"one {_GATES[gate.name]} kernel, by putting {gate.name}(gate) * up under torch.compile"
-    return f"{compiled}; F.silu, if they are one tensor" if gate.name == "sigmoid" and not has_own_product else compiled
+    compiled = f"one {_GATES[gate.label]} kernel, by putting {gate.label}(gate) * up under torch.compile"
+    return (
+        f"{compiled}; F.silu, if they are one tensor" if gate.label == "sigmoid" and not has_own_product else compiled
+    )
 
 
-PATTERN = AroundAnchor(lambda op: op.name in _GATES, _MOST_BETWEEN + 1, _match)
+PATTERN = AroundAnchor(lambda op: op.label in _GATES, _MOST_BETWEEN + 1, _match)
