@@ -6,8 +6,6 @@ weighs the edges so that an unchanged replay gives the measured times; `weights`
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay.graph import graph_of
 from tracelens_mcp.engine.analyses.replay.solver import replays
@@ -20,8 +18,4 @@ def predict_totals(view: View, scenarios: Sequence[Sequence[Remedy]]) -> list[fl
     """The timeline's total in µs with each scenario's remedies applied together."""
     if not len(view) or not any(scenarios):
         return [view.span.total / 1000] * len(scenarios)
-    graph = graph_of(view)
-    saved = (
-        np.sum(graph.program.run_end - graph.program.run_start - each.totals) for each in replays(graph, scenarios)
-    )
-    return [max(view.span.total - round(float(saving)), 0) / 1000 for saving in saved]
+    return [replay.total_us for replay in replays(graph_of(view), scenarios)]

@@ -9,8 +9,6 @@ node of fixed time. Whichever edge bound a node in the measured run keeps its me
 trace's usual one, which leaves them their slack.
 """
 
-# ruff: noqa: RUF009  (`column` returns a dataclass field)
-
 from dataclasses import dataclass
 
 import numpy as np

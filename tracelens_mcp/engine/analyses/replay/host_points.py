@@ -3,8 +3,6 @@
 All threads share one sequence, which is exact where they take turns, as the main and autograd threads do.
 """
 
-# ruff: noqa: RUF009  (`column` returns a dataclass field)
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -14,7 +14,7 @@ from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay.graph import Graph
 from tracelens_mcp.engine.analyses.replay.weights import weights_of
 from tracelens_mcp.engine.progress import check_cancelled
-from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask
 
 BATCH_CELLS = 2**24  # nodes times scenarios held at once
 NODES_PER_ARRAY_STEP = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
@@ -26,25 +26,17 @@ class Replay:
     """Of each node: an event's end."""
     spans: Floats
     """Of each run, from its start to its last event's end."""
-    host_work: Floats
-    """Of each run, between its first and last launch; no more than the measured span unless the host was slowed."""
-
-    @property
-    def totals(self) -> Floats:
-        """A head start that the host had as the scope began is spent once, so it cannot outlast the host's work."""
-        return np.maximum(self.spans, self.host_work)
+    host_floor: Floats
+    """The least that each run can take, by its host work alone."""
+    total_us: float
 
 
 def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Replay]:
-    program, nodes = graph.program, graph.nodes
+    nodes = graph.nodes
     starts, stops = _stretches(graph)
     source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
-    lane_run = np.zeros(int(nodes.lane[-1]) + 1, np.int64)
-    lane_run[nodes.lane[graph.event_node]] = program.run
-    is_stream = nodes.lane[anchors] >= len(program.run_start)
-    measured_work = _work_by_run(graph, graph.work)
-    hidden_work = np.maximum(measured_work - (program.run_end - program.run_start), 0)
-
+    counted = _until_last_launch(graph)
+    measured_work = _sum_by_run(graph, graph.work * counted)
     size = max(BATCH_CELLS // len(nodes), 1)
     for batch in (scenarios[first : first + size] for first in range(0, len(scenarios), size)):
         summed, lead = np.empty((2, len(batch), len(nodes)))
@@ -57,25 +49,34 @@ def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Rep
             np.cumsum(step, out=summed[row])
             lead[row] = summed[row][source] + weights.lag + weights.duration - summed[row]
             lead[row, anchors] = weights.gap[anchors] - summed[row, anchors]
-            work.append(_work_by_run(graph, weights.work))
+            work.append(_sum_by_run(graph, weights.work * counted))
         _settle(lead, source, starts, stops)
         for times, host_work in zip(np.add(lead, summed, out=lead), work, strict=True):
-            ends = program.run_start.astype(np.float64)
-            np.maximum.at(
-                ends, lane_run[nodes.lane[anchors[is_stream]]], np.maximum.reduceat(times, anchors)[is_stream]
-            )
-            limit = measured_work - hidden_work + np.maximum(host_work - measured_work, 0)
-            yield Replay(times, ends - program.run_start, np.minimum(host_work, limit))
+            yield _outcome(graph, times, host_work, measured_work)
 
 
-def _work_by_run(graph: Graph, work: Floats | Ints) -> Floats:
+def _outcome(graph: Graph, times: Floats, host_work: Floats, measured_work: Floats) -> Replay:
+    """A head start that the host had as the scope began is spent only once, so its own work is a floor as well."""
+    program = graph.program
+    measured, ends = program.run_end - program.run_start, program.run_start.astype(np.float64)
+    np.maximum.at(ends, program.run, times[graph.event_node])
+    spans = ends - program.run_start
+    floor = np.minimum(host_work, measured + np.maximum(host_work - measured_work, 0))
+    saving = round(float(np.sum(measured - np.maximum(spans, floor))))
+    return Replay(times, spans, floor, max(program.view.span.total - saving, 0) / 1000)
+
+
+def _until_last_launch(graph: Graph) -> Mask:
     """Waits after a run's last launch, and the work before them, delay nothing in it."""
-    points, runs = graph.points, len(graph.program.run_start)
+    points = graph.points
     launching = np.flatnonzero(points.launch >= 0)
-    last = np.full(runs, NONE)
-    last[points.run[launching]] = launching
-    counted = np.arange(len(points)) <= last[points.run]
-    return np.bincount(points.run, work * counted, minlength=runs).astype(np.float64)
+    last = np.full(len(graph.program.run_start), NONE)
+    np.maximum.at(last, points.run[launching], launching)
+    return np.arange(len(points)) <= last[points.run]
+
+
+def _sum_by_run(graph: Graph, of_point: Floats | Ints) -> Floats:
+    return np.bincount(graph.points.run, of_point, minlength=len(graph.program.run_start)).astype(np.float64)
 
 
 def _stretches(graph: Graph) -> tuple[list[int], list[int]]:

@@ -1,7 +1,5 @@
 """Which GPU events waited for events on other streams."""
 
-# ruff: noqa: RUF009  (`column` returns a dataclass field)
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,0 +1,110 @@
+import pytest
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.synthetic import TraceBuilder, tensor, transformer_training
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    """Twice: a GEMM of 1,000 and a ReLU of 100, a sync, then 300 of host work. 2,505 from first start to last end."""
+    b = TraceBuilder()
+    for layer in range(2):
+        with b.module(f"Block_{layer}"), b.op("aten::linear"), b.op("aten::mm", tensor([8, 8]), tensor([8, 8])):
+            b.kernel("big_gemm", 1000)
+        with b.op("aten::relu", tensor([8, 8])):
+            b.kernel("elementwise_relu", 100)
+        b.synchronize()
+        b.work(300)
+    return b.write(tmp_path_factory.mktemp("what_if") / "trace.json")
+
+
+def path_of(result, when):
+    return {row["category"]: row[when] for row in result["critical_path"] if row[when]}
+
+
+def test_no_change_gives_the_measured_total_and_its_critical_path(ask, trace):
+    result = ask("what_if", trace=trace, changes=[]).data
+    assert (result["baseline_us"], result["predicted_us"], result["saving_us"]) == (2505, 2505, 0)
+    assert path_of(result, "before_us") == {"gemm": 2000, "host": 305, "elementwise": 200}
+
+
+@pytest.mark.parametrize(
+    ("change", "saving_us"),
+    [
+        ({"category": "GEMM", "speedup": 2}, 1000),
+        ({"op": "aten::mm", "speedup": 4}, 1500),
+        ({"op": "aten::linear", "speedup": 4}, 1500),
+        ({"kernel": "relu", "speedup": 2}, 100),
+        ({"module": "Block", "speedup": 2}, 1000),
+        ({"module": "Block_1", "category": "gemm", "speedup": 2}, 500),
+        ({"host": True, "speedup": 5}, 244),
+        ({"syncs": True}, 305),
+        ({"category": "gemm", "speedup": 0.5}, -2000),
+        ({"op": "aten::relu", "remove": True}, 200),
+    ],
+)
+def test_a_change_saves_what_it_takes_off_the_path(ask, trace, change, saving_us):
+    result = ask("what_if", trace=trace, changes=[change]).data
+    assert result["saving_us"] == result["changes"][0]["saving_us"] == saving_us
+    assert sum(path_of(result, "after_us").values()) == pytest.approx(2505 - saving_us)
+
+
+def test_changes_are_given_alone_and_together(ask, trace):
+    answer = ask("what_if", trace=trace, changes=[{"category": "gemm", "speedup": 100}, {"syncs": True}])
+    assert [(row["count"], row["saving_us"]) for row in answer.data["changes"]] == [(2, 1980), (1, 305)]
+    assert path_of(answer.data, "after_us") == {"host": 311, "gemm": 10, "elementwise": 100}
+    assert "421.0 µs predicted" in answer.text
+
+
+def test_removed_work_takes_its_ops_host_time_with_it(ask, tmp_path):
+    b = TraceBuilder()
+    for name in ("aten::add", "aten::relu", "aten::add"):
+        with b.op(name):
+            b.work(95)
+            b.kernel("elementwise", 10)
+    result = ask("what_if", trace=b.write(tmp_path / "t.json"), changes=[{"op": "aten::relu", "remove": True}]).data
+    assert (result["baseline_us"], result["predicted_us"]) == (210, 110)
+
+
+def test_a_change_that_matches_nothing_says_what_there_is(ask, trace):
+    result = ask("what_if", trace=trace, changes=[{"category": "conv", "speedup": 2}]).result
+    assert result.saving_us == 0
+    assert [notice.message for notice in result.warnings if notice.code == "no_match"] == [
+        "No category in scope matches 'conv'. Here: elementwise, gemm."
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"speedup": 2},
+        {"category": "gemm"},
+        {"category": "gemm", "host": True, "speedup": 2},
+        {"category": "gemm", "speedup": 0},
+        {"category": "gemm", "speedup": 2, "remove": True},
+        {"categry": "gemm", "speedup": 2},
+    ],
+)
+def test_an_unclear_change_is_refused(ask, trace, change):
+    with pytest.raises(TraceLensError, match=r"^bad_argument: changes\.0"):
+        ask("what_if", trace=trace, changes=[change])
+
+
+def test_inferred_edges_and_other_ranks_are_owned_up_to(ask, tmp_path):
+    trace = transformer_training(steps=1, layers=1, ddp="overlapped").write(tmp_path / "ddp.json")
+    result = ask("what_if", trace=trace).result
+    assert result.dependencies.cross_stream_inferred_pct == 100
+    assert any("Other ranks" in sentence for sentence in result.assumptions)
+
+
+def test_a_finding_replays_to_its_wall_saving(ask, tmp_path):
+    trace = transformer_training(steps=2, layers=1, slow_dataloader_us=90_000, fp32_gemms=True).write(
+        tmp_path / "t.json"
+    )
+    rows = [row for row in ask("findings", trace=trace).result.rows if row.saving_us]
+    assert rows
+    for row in rows:
+        saving_us = ask("what_if", trace=trace, changes=[{"finding": row.id}]).result.saving_us
+        assert saving_us == pytest.approx(row.wall_saving_us, abs=0.01)
+    with pytest.raises(TraceLensError, match=f"not_found: .*{rows[0].id}"):
+        ask("what_if", trace=trace, changes=[{"finding": "compute-p99"}])

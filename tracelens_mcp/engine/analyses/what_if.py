@@ -1,0 +1,129 @@
+"""Predicts a view's total with some of its work sped up or removed."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.changes import Resolved, resolve
+from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.replay.critical_path import GAPS, HOST, OTHER_WAITS, critical_path
+from tracelens_mcp.engine.analyses.replay.graph import Graph, graph_of
+from tracelens_mcp.engine.analyses.replay.solver import replays
+from tracelens_mcp.engine.analyses.replay.weights import weights_of
+from tracelens_mcp.engine.errors import Notice
+from tracelens_mcp.engine.results.what_if import Change, ChangeRow, Dependencies, PathRow, WhatIf
+from tracelens_mcp.engine.text import duration
+from tracelens_mcp.engine.trace.columns import NONE
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.view import View
+
+NOTABLE_SHARE = 0.05
+
+
+def what_if(view: View, changes: Sequence[Change], fixes: Mapping[str, Remedy] | None = None) -> WhatIf:
+    """`fixes` has the remedy of each finding that a change names."""
+    if not len(view):
+        return _nothing_to_replay(view)
+    graph, baseline = graph_of(view), view.span.total / 1000
+    resolved = [resolve(view, change, fixes or {}) for change in changes]
+    remedies = [each.remedy for each in resolved]
+    outcomes = replays(graph, [[], remedies, *([remedy] for remedy in remedies if len(remedies) > 1)])
+    before, together = critical_path(graph, [], next(outcomes)), next(outcomes)
+    after, predicted = critical_path(graph, remedies, together), together.total_us
+    alone = [outcome.total_us for outcome in outcomes] or [predicted] * len(remedies)
+    return WhatIf(
+        baseline_us=baseline,
+        predicted_us=predicted,
+        saving_us=baseline - predicted,
+        saving_pct=100 * (baseline - predicted) / baseline if baseline else None,
+        changes=[_change_row(graph, each, baseline - total) for each, total in zip(resolved, alone, strict=True)],
+        critical_path=[
+            PathRow(category=name, before_us=before.get(name, 0) / 1000, after_us=after.get(name, 0) / 1000)
+            for name in sorted(before | after, key=lambda name: -max(before.get(name, 0), after.get(name, 0)))
+        ],
+        dependencies=_dependencies(graph),
+        assumptions=_assumptions(graph),
+        scope=view.covered(),
+        warnings=[*view.notices, *(notice for each in resolved for notice in each.notices), *_notices(graph, after)],
+        next=_next(after),
+    )
+
+
+def _nothing_to_replay(view: View) -> WhatIf:
+    return WhatIf(
+        baseline_us=0,
+        predicted_us=0,
+        saving_us=0,
+        saving_pct=None,
+        changes=[],
+        critical_path=[],
+        dependencies=None,
+        assumptions=[],
+        scope=view.covered(),
+        warnings=view.notices,
+        next="load_trace says what this trace holds.",
+    )
+
+
+def _change_row(graph: Graph, change: Resolved, saving_us: float) -> ChangeRow:
+    remedy, points = change.remedy, graph.points
+    weights = weights_of(graph, [remedy])
+    work_saved = graph.program.view.durations.sum() - weights.duration.sum() + graph.work.sum() - weights.work.sum()
+    count = len(remedy.events) or len(np.intersect1d(points.sync, remedy.dropped_syncs))
+    return ChangeRow(change=change.label, count=count, work_saved_us=float(work_saved) / 1000, saving_us=saving_us)
+
+
+def _dependencies(graph: Graph) -> Dependencies:
+    """The queue's edges count only where it held a launch up."""
+    points, cross = graph.points, graph.edges
+    in_order = int((graph.program.previous >= 0).sum() + (np.diff(points.run) == 0).sum())
+    launches = int((graph.nodes.source[graph.event_node] >= 0).sum())
+    host_waits = (points.source >= 0) & ((points.sync != NONE) | points.inferred)
+    edges = in_order + launches + int(host_waits.sum()) + len(cross)
+    inferred = int(cross.inferred.sum())
+    return Dependencies(
+        edges=edges,
+        inferred_pct=100 * (inferred + int((host_waits & points.inferred).sum())) / edges if edges else None,
+        cross_stream_edges=len(cross),
+        cross_stream_inferred_pct=100 * inferred / len(cross) if len(cross) else None,
+        queue_depth=graph.queue.depth if graph.queue.held.any() else None,
+    )
+
+
+def _assumptions(graph: Graph) -> list[str]:
+    view = graph.program.view
+    applying = {
+        "Other work keeps its measured duration: contention, caches and clock speeds are not modelled.": True,
+        "Other ranks are not replayed: a collective keeps its measured duration, its wait for peers included, which "
+        "holds if every rank gets the same change.": view.gpu.communication.any(),
+        "Other devices are not replayed: waits for them keep their measured length.": len(view.trace.busy_by_device())
+        > 1,
+        "Waits between streams are inferred from launch order and timing. Record cuda_sync events "
+        "(enable_cuda_sync_events) to have them stated.": graph.edges.inferred.any(),
+    }
+    return [sentence for sentence, applies in applying.items() if applies]
+
+
+def _notices(graph: Graph, path: dict[str, float]) -> list[Notice]:
+    view, notices = graph.program.view, []
+    if (unlinked := float(np.mean(graph.program.issued < 0))) >= NOTABLE_SHARE:
+        message = (
+            f"{unlinked:.0%} of the GPU events have no launch in the trace. The gaps before them keep their measured "
+            "length and no host holds them back, so a saving on them is an upper bound."
+        )
+        notices.append(Notice("replay_without_host", message))
+    has_frames = view.trace.metadata.format == "pytorch" and view.trace.has(HostKind.FRAME)
+    if has_frames and path.get(HOST, 0) >= NOTABLE_SHARE * sum(path.values()) > 0:
+        message = (
+            f"{duration(path[HOST] / 1000)} of the predicted path is host work, which recording Python frames slowed. "
+            "Unprofiled, faster kernels save more than this and a faster host less. Record with with_stack=False."
+        )
+        notices.append(Notice("profiler_overhead", message))
+    return notices
+
+
+def _next(path: dict[str, float]) -> str:
+    longest = max(path, key=path.__getitem__, default=GAPS)
+    if longest in (HOST, GAPS, OTHER_WAITS):
+        return "idle_gaps says what the GPU is waiting for."
+    return f"{longest} then leads the path: top_ops with category={longest} lists its ops."

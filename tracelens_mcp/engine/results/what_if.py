@@ -1,0 +1,95 @@
+"""What a change would be worth end to end."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from tracelens_mcp.engine.results.base import Micros, Model, Percent
+from tracelens_mcp.engine.results.scope import Scoped
+
+WORK_SELECTORS = ("category", "op", "kernel", "module")
+
+
+class Change(Model):
+    category: str | None = None
+    """Such as gemm, communication or memcpy."""
+    op: str | None = None
+    """Name or part of it; nested ops count."""
+    kernel: str | None = None
+    """Name or part of it."""
+    module: str | None = None
+    """Class or instance."""
+    finding: str | None = None
+    """A finding's id; alone, applies its fix."""
+    host: bool = False
+    """All host work."""
+    syncs: bool = False
+    """The host stops waiting for the GPU."""
+    speedup: float | None = Field(default=None, ge=0.001)
+    """2 is twice as fast."""
+    remove: bool = False
+    """In place of speedup."""
+
+    @model_validator(mode="after")
+    def _says_what_and_how(self) -> Self:
+        if sum(map(bool, (self.selectors, self.finding, self.host, self.syncs))) != 1:
+            raise ValueError("name the work (category, op, kernel, module), or else one of finding, host and syncs")
+        if self.speedup and (self.remove or self.syncs):
+            raise ValueError(f"{'remove' if self.remove else 'syncs'} takes no speedup")
+        if self.factor is None and not (self.finding or self.syncs):
+            raise ValueError("give speedup (2 is twice as fast) or remove")
+        return self
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        """Work must match all of them."""
+        return {name: value for name in WORK_SELECTORS if (value := getattr(self, name))}
+
+    @property
+    def factor(self) -> float | None:
+        """What it multiplies a duration by."""
+        return 0.0 if self.remove else 1 / self.speedup if self.speedup else None
+
+
+class ChangeRow(Model):
+    change: str
+    count: int
+    """GPU events changed; for syncs, the calls."""
+    work_saved_us: Micros
+    """Summed GPU durations and host work that it takes away."""
+    saving_us: Micros
+    """End to end, with this change alone."""
+
+
+class PathRow(Model):
+    category: str
+    """A category of GPU work; host; gaps (launch latency, time between kernels); or other_waits (the host blocked
+    on something outside the scope or the trace)."""
+    before_us: Micros
+    after_us: Micros
+
+
+class Dependencies(Model):
+    edges: int
+    inferred_pct: Percent | None
+    """Share of the edges that the trace does not state."""
+    cross_stream_edges: int
+    cross_stream_inferred_pct: Percent | None
+    queue_depth: int | None
+    """Launches that the host can be ahead by; null where the queue never filled."""
+
+
+class WhatIf(Scoped):
+    baseline_us: Micros
+    """The timeline's measured total."""
+    predicted_us: Micros
+    saving_us: Micros
+    """Of all changes together. Negative for a slow-down."""
+    saving_pct: Percent | None
+    changes: list[ChangeRow]
+    critical_path: list[PathRow]
+    """Sums to baseline_us before, and to predicted_us after."""
+    dependencies: Dependencies | None
+    """Null without GPU work."""
+    assumptions: list[str]
+    """What the replay cannot know."""

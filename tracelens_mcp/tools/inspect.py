@@ -1,0 +1,151 @@
+"""The `inspect` tool."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.results.findings import FindingRow
+from tracelens_mcp.engine.results.inspect import Inspection, Link, Part
+from tracelens_mcp.engine.text import cell, duration, escape, table
+from tracelens_mcp.tools.framework.answer import DEFAULT_JSON_CHARS, DEFAULT_TEXT_CHARS, MAX_CHARS
+from tracelens_mcp.tools.framework.arguments import MAX_ROWS
+from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.evidence import evidence_calls
+from tracelens_mcp.tools.framework.scoping import CostedArguments
+
+if TYPE_CHECKING:
+    from tracelens_mcp.engine.hardware.arch import Arch
+
+_WARNING_CHARS = 40  # of the text around a warning's message
+
+
+class InspectArguments(CostedArguments):
+    id: str
+    """From any result: h12, g7, r3g7 or compute-p1. Only a finding's needs the scope."""
+    limit: int = Field(default=15, ge=1, le=MAX_ROWS)
+    """Children and kernels to list."""
+
+
+def run(arguments: InspectArguments, workspace: Workspace) -> Inspection:
+    from tracelens_mcp.engine.analyses.inspect.fitting import fitted
+    from tracelens_mcp.engine.findings.lookup import is_finding_id
+
+    opened = _finding if is_finding_id(arguments.id) else _event
+    whole = opened(arguments, workspace, arguments.given_arch(workspace))
+    return fitted(whole, lambda result: _fits(result, asked_for_more="limit" in arguments.model_fields_set))
+
+
+def _event(arguments: InspectArguments, workspace: Workspace, arch: "Arch | None") -> Inspection:
+    from tracelens_mcp.engine.analyses.inspect import inspect, locate
+    from tracelens_mcp.engine.hardware.catalog import recognise
+    from tracelens_mcp.engine.kernel.capture_commands import capture_command
+
+    at = locate(arguments.job(workspace), arguments.id, arguments.rank)
+    result = inspect(at, arguments.limit, arch, arguments.context_tokens)
+    if result.launch_number is not None and result.device is not None:
+        model = recognise(at.trace.device(result.device)) or arch
+        if model and model.vendor:
+            result.capture_command = capture_command(model.vendor, result.name, result.launch_number)
+        else:
+            result.next = "Pass `arch` for the command that collects this kernel's counters."
+    return result
+
+
+def _finding(arguments: InspectArguments, workspace: Workspace, arch: "Arch | None") -> Inspection:
+    from tracelens_mcp.engine.findings.detail import inspect_finding
+    from tracelens_mcp.engine.findings.ranking import rank_findings
+
+    ranking = rank_findings(arguments.job(workspace), arguments.scope, arch)
+    return inspect_finding(ranking, arguments.id, evidence_calls(ranking.case, arch=arguments.arch), arguments.limit)
+
+
+def _fits(result: Inspection, asked_for_more: bool) -> bool:
+    text_chars, json_chars = (MAX_CHARS, MAX_CHARS) if asked_for_more else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
+    added = [*(notice.message for notice in result.warnings), result.next or ""]
+    text_size = len(render(result)) + sum(len(escape(text)) + _WARNING_CHARS for text in added)
+    json_size = len(json.dumps(result.model_dump(), ensure_ascii=False, separators=(",", ":")))
+    return text_size <= text_chars and json_size <= json_chars
+
+
+def render(result: Inspection) -> str:
+    return "\n\n".join(filter(None, _sections(result)))
+
+
+def _sections(result: Inspection) -> Iterator[str]:
+    yield f"**{result.kind} {result.id}**: {escape(result.name)}"
+    yield _bullets(_finding_facts(result.finding, result.detail) if result.finding else _facts(result))
+    if result.data:
+        yield table(list(result.data[0]), (list(row.values()) for row in result.data))
+    if result.stack:
+        yield "Stack, outermost first:\n" + "\n".join(f"- {_link(link)}" for link in result.stack)
+    yield _parts("Children", result.children, result.child_count)
+    yield _parts("GPU work", result.kernels, result.kernel_count)
+    if result.capture_command:
+        yield f"To collect its counters: {escape(result.capture_command)}"
+
+
+def _facts(result: Inspection) -> dict[str, str | None]:
+    cost = result.cost.model_dump(exclude={"shapes", "count", "category", "example_id"}) if result.cost else {}
+    place = ("rank", "device", "stream", "thread", "step", "start_us", "category")
+    delay = f", {duration(result.launch_delay_us)} before it began"
+    return {
+        "Duration": None if result.duration_us is None else f"{result.duration_us:,} µs",
+        "GPU time": f"{result.gpu_time_us:,} µs" if result.kernel_count else None,
+        "Place": _pairs({name: getattr(result, name) for name in place}),
+        "Shapes": result.shapes,
+        "Arguments": _pairs(result.arguments),
+        "Source": result.source,
+        "Launch": _link(result.launch) + delay if result.launch else None,
+        "Forward": _link(result.forward) if result.forward else None,
+        "Backward": "; ".join(map(_link, result.backward)),
+        "Cost": _pairs({**cost, **result.cost_parameters}),
+        "Cost note" if cost else "No cost": result.cost_note,
+    }
+
+
+def _finding_facts(finding: FindingRow, detail: Mapping[str, str]) -> dict[str, str | None]:
+    figures = {"kind", "category", "time_us", "saving_us", "impact_score", "wall_saving_us"}
+    texts = {**finding.model_dump(include={"insight", "action", "caveat"}), **detail}
+    return {
+        "Figures": _pairs(finding.model_dump(include=figures)),
+        **{name.capitalize(): text for name, text in texts.items()},
+        "Evidence": "; ".join(f"{call.tool} {json.dumps(call.arguments)}" for call in finding.evidence),
+    }
+
+
+def _bullets(facts: Mapping[str, str | None]) -> str:
+    return "\n".join(f"- {label}: {escape(text)}" for label, text in facts.items() if text)
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return "; ".join(f"{name} {cell(value)}" for name, value in values.items() if value is not None)
+
+
+def _link(link: Link) -> str:
+    return f"{link.id} {escape(link.name)}"
+
+
+def _parts(heading: str, parts: Sequence[Part], count: int) -> str:
+    if not parts:
+        return ""
+    listed = sum(part.count for part in parts)
+    share = f"{count:,}" if listed == count else f"{listed:,} of {count:,}"
+    rows = table(("id", "name", "count", "time_us"), ((p.id, p.name, p.count, p.time_us) for p in parts))
+    return f"{heading} ({share}{', summed by name' if listed > len(parts) else ''}):\n\n{rows}"
+
+
+TOOL = Tool(
+    name="inspect",
+    title="Inspect an event",
+    description="Open any id from another result: an op's or kernel's full name, arguments, stack with source lines, "
+    "children, kernels, cost and forward or backward partner; or a finding's detail.",
+    toolset="explore",
+    arguments=InspectArguments,
+    result=Inspection,
+    run=run,
+    render=render,
+    positional=("trace", "id"),
+)
