@@ -114,3 +114,10 @@ def test_a_findings_id_opens_its_detail(ask, tmp_path):
     opened = ask("inspect", trace=trace, id=listed.id).result
     assert (opened.kind, opened.name, opened.finding) == ("finding", listed.title, listed)
     assert opened.detail["identification"] and opened.data
+
+
+def test_a_finding_against_a_reference_opens_with_that_reference(ask, tmp_path):
+    slow = transformer_training(steps=2, layers=1, slowdown=2).write(tmp_path / "slow.json")
+    fast = transformer_training(steps=2, layers=1).write(tmp_path / "fast.json")
+    listed = ask("findings", trace=slow, reference=fast).result.rows[0]
+    assert ask("inspect", trace=slow, reference=fast, id=listed.id).result.finding == listed

@@ -1,6 +1,7 @@
 """Each call of the tool starts a process, so the rules for statements and cells are tested on a plain connection."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +46,7 @@ def run(workspace, trace):
     [
         ("SELECT count(*), sum(duration_us) FROM kernels", [[6, 374]]),
         (
-            "SELECT step, op, module, source, grid, args -> 'registers per thread' FROM kernels WHERE duration_us = 200",
+            "SELECT step, op, module, source, grid, args->'registers per thread' FROM kernels WHERE duration_us = 200",
             [[2, "aten::mm", "Linear_0", "train.py(9): step", "4x2x1", 64]],
         ),
         ("SELECT DISTINCT name, op, op_id FROM kernels WHERE duration_us = 7", [[HOSTILE, None, None]]),
@@ -154,3 +155,8 @@ def test_a_query_can_be_cancelled(ask, trace):
     cancelled = threading.Event()
     with watched_by(Watcher(lambda share, message: cancelled.set(), cancelled)), pytest.raises(Cancelled):
         ask("query", trace=trace, sql=ENDLESS)
+
+
+def test_the_manual_lists_every_column_as_declared():
+    page = (Path(__file__).parents[2] / "docs" / "query.md").read_text(encoding="utf-8")
+    assert [view.name for view in VIEWS if view.manual() not in page] == [], "paste each view's manual() into the page"

@@ -52,8 +52,9 @@ def test_a_change_saves_what_it_takes_off_the_path(ask, trace, change, saving_us
 def test_changes_are_given_alone_and_together(ask, trace):
     answer = ask("what_if", trace=trace, changes=[{"category": "gemm", "speedup": 100}, {"syncs": True}])
     assert [(row["count"], row["saving_us"]) for row in answer.data["changes"]] == [(2, 1980), (1, 305)]
-    assert path_of(answer.data, "after_us") == {"host": 311, "gemm": 10, "elementwise": 100}
-    assert "421.0 µs predicted" in answer.text
+    # Two launches, the sync call (which now costs as much as one) and the host's own work.
+    assert path_of(answer.data, "after_us") == {"host": 315, "gemm": 10, "elementwise": 100}
+    assert "425.0 µs predicted" in answer.text
 
 
 def test_removed_work_takes_its_ops_host_time_with_it(ask, tmp_path):
@@ -64,6 +65,16 @@ def test_removed_work_takes_its_ops_host_time_with_it(ask, tmp_path):
             b.kernel("elementwise", 10)
     result = ask("what_if", trace=b.write(tmp_path / "t.json"), changes=[{"op": "aten::relu", "remove": True}]).data
     assert (result["baseline_us"], result["predicted_us"]) == (210, 110)
+
+
+def test_a_saving_that_the_host_hides_is_given_apart(ask, tmp_path):
+    b = TraceBuilder()
+    for _ in range(10):
+        b.work(500)
+        b.kernel("gemm", 100)
+    answer = ask("what_if", trace=b.write(tmp_path / "t.json"), changes=[{"kernel": "gemm", "speedup": 2}])
+    assert (answer.result.saving_us, answer.result.saving_without_host_us) == (50, 500)
+    assert "would be 500.0 µs" in answer.text
 
 
 def test_a_change_that_matches_nothing_says_what_there_is(ask, trace):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
@@ -13,18 +13,14 @@ from tracelens_mcp.engine.text import cell, duration, escape, table
 from tracelens_mcp.tools.framework.answer import DEFAULT_JSON_CHARS, DEFAULT_TEXT_CHARS, MAX_CHARS
 from tracelens_mcp.tools.framework.arguments import MAX_ROWS
 from tracelens_mcp.tools.framework.definition import Tool
-from tracelens_mcp.tools.framework.evidence import evidence_calls
-from tracelens_mcp.tools.framework.scoping import CostedArguments
-
-if TYPE_CHECKING:
-    from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.tools.framework.rankings import RankingArguments
 
 _WARNING_CHARS = 40  # of the text around a warning's message
 
 
-class InspectArguments(CostedArguments):
+class InspectArguments(RankingArguments):
     id: str
-    """From any result: h12, g7, r3g7 or compute-p1. Only a finding's needs the scope."""
+    """From any result: h12, g7, r3g7 or compute-p1. For a finding, repeat the arguments of findings."""
     limit: int = Field(default=15, ge=1, le=MAX_ROWS)
     """Children and kernels to list."""
 
@@ -34,15 +30,16 @@ def run(arguments: InspectArguments, workspace: Workspace) -> Inspection:
     from tracelens_mcp.engine.findings.lookup import is_finding_id
 
     opened = _finding if is_finding_id(arguments.id) else _event
-    whole = opened(arguments, workspace, arguments.given_arch(workspace))
+    whole = opened(arguments, workspace)
     return fitted(whole, lambda result: _fits(result, asked_for_more="limit" in arguments.model_fields_set))
 
 
-def _event(arguments: InspectArguments, workspace: Workspace, arch: "Arch | None") -> Inspection:
+def _event(arguments: InspectArguments, workspace: Workspace) -> Inspection:
     from tracelens_mcp.engine.analyses.inspect import inspect, locate
     from tracelens_mcp.engine.hardware.catalog import recognise
     from tracelens_mcp.engine.kernel.capture_commands import capture_command
 
+    arch = arguments.given_arch(workspace)
     at = locate(arguments.job(workspace), arguments.id, arguments.rank)
     result = inspect(at, arguments.limit, arch, arguments.context_tokens)
     if result.launch_number is not None and result.device is not None:
@@ -54,12 +51,11 @@ def _event(arguments: InspectArguments, workspace: Workspace, arch: "Arch | None
     return result
 
 
-def _finding(arguments: InspectArguments, workspace: Workspace, arch: "Arch | None") -> Inspection:
+def _finding(arguments: InspectArguments, workspace: Workspace) -> Inspection:
     from tracelens_mcp.engine.findings.detail import inspect_finding
-    from tracelens_mcp.engine.findings.ranking import rank_findings
 
-    ranking = rank_findings(arguments.job(workspace), arguments.scope, arch)
-    return inspect_finding(ranking, arguments.id, evidence_calls(ranking.case, arch=arguments.arch), arguments.limit)
+    ranking, to_call = arguments.ranking(workspace)
+    return inspect_finding(ranking, arguments.id, to_call, arguments.limit)
 
 
 def _fits(result: Inspection, asked_for_more: bool) -> bool:

@@ -6,27 +6,25 @@ from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.what_if import Change, Dependencies, WhatIf
 from tracelens_mcp.engine.text import duration, escape, percent, table
 from tracelens_mcp.tools.framework.definition import Tool
-from tracelens_mcp.tools.framework.scoping import CostedArguments
+from tracelens_mcp.tools.framework.rankings import RankingArguments
 
 MAX_CHANGES = 20
 
 
-class WhatIfArguments(CostedArguments):
+class WhatIfArguments(RankingArguments):
     changes: list[Change] = Field(default_factory=list, max_length=MAX_CHANGES)
-    """Applied together, such as [{"category": "gemm", "speedup": 2}]. None gives the critical path."""
+    """Applied together, such as [{"category": "gemm", "speedup": 2}]. With none, gives the critical path."""
 
 
 def run(arguments: WhatIfArguments, workspace: Workspace) -> WhatIf:
     from tracelens_mcp.engine.analyses.what_if import what_if
 
-    arch = arguments.given_arch(workspace)
     if not any(change.finding for change in arguments.changes):
         return what_if(arguments.view(workspace), arguments.changes)
 
     from tracelens_mcp.engine.findings.lookup import fixes_for
-    from tracelens_mcp.engine.findings.ranking import rank_findings
 
-    ranking = rank_findings(arguments.job(workspace), arguments.scope, arch)
+    ranking, _ = arguments.ranking(workspace)
     return what_if(ranking.case.view, arguments.changes, fixes_for(ranking, arguments.changes))
 
 
@@ -39,6 +37,8 @@ def render(result: WhatIf) -> str:
         f"{duration(result.predicted_us)} predicted, {verb} {duration(abs(result.saving_us))} "
         f"({percent(abs(result.saving_pct or 0.0))})."
     ]
+    if abs(result.saving_without_host_us - result.saving_us) > 0.01 * result.baseline_us:
+        parts[0] += f" Were the host never the limit, the saving would be {duration(result.saving_without_host_us)}."
     if result.changes:
         rows = ((row.change, row.count, row.work_saved_us, row.saving_us) for row in result.changes)
         parts.append(table(("change", "count", "work_saved_us", "saving_us (alone, end to end)"), rows))

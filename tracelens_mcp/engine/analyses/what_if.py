@@ -14,8 +14,9 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.what_if import Change, ChangeRow, Dependencies, PathRow, WhatIf
 from tracelens_mcp.engine.text import duration
 from tracelens_mcp.engine.trace.columns import NONE
+from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.tables import HostKind
-from tracelens_mcp.engine.trace.view import View
+from tracelens_mcp.engine.trace.view import FOREVER, View
 
 NOTABLE_SHARE = 0.05
 
@@ -27,15 +28,19 @@ def what_if(view: View, changes: Sequence[Change], fixes: Mapping[str, Remedy] |
     graph, baseline = graph_of(view), view.span.total / 1000
     resolved = [resolve(view, change, fixes or {}) for change in changes]
     remedies = [each.remedy for each in resolved]
-    outcomes = replays(graph, [[], remedies, *([remedy] for remedy in remedies if len(remedies) > 1)])
+    no_host = Remedy(host=Intervals.between(0, FOREVER), host_factor=0)
+    each_alone = [[remedy] for remedy in remedies if len(remedies) > 1]
+    outcomes = replays(graph, [[], remedies, [no_host], [no_host, *remedies], *each_alone])
     before, together = critical_path(graph, [], next(outcomes)), next(outcomes)
     after, predicted = critical_path(graph, remedies, together), together.total_us
+    saving_without_host = next(outcomes).total_us - next(outcomes).total_us
     alone = [outcome.total_us for outcome in outcomes] or [predicted] * len(remedies)
     return WhatIf(
         baseline_us=baseline,
         predicted_us=predicted,
         saving_us=baseline - predicted,
         saving_pct=100 * (baseline - predicted) / baseline if baseline else None,
+        saving_without_host_us=saving_without_host,
         changes=[_change_row(graph, each, baseline - total) for each, total in zip(resolved, alone, strict=True)],
         critical_path=[
             PathRow(category=name, before_us=before.get(name, 0) / 1000, after_us=after.get(name, 0) / 1000)
@@ -55,6 +60,7 @@ def _nothing_to_replay(view: View) -> WhatIf:
         predicted_us=0,
         saving_us=0,
         saving_pct=None,
+        saving_without_host_us=0,
         changes=[],
         critical_path=[],
         dependencies=None,
@@ -116,7 +122,8 @@ def _notices(graph: Graph, path: dict[str, float]) -> list[Notice]:
     if has_frames and path.get(HOST, 0) >= NOTABLE_SHARE * sum(path.values()) > 0:
         message = (
             f"{duration(path[HOST] / 1000)} of the predicted path is host work, which recording Python frames slowed. "
-            "Unprofiled, faster kernels save more than this and a faster host less. Record with with_stack=False."
+            "Unprofiled, faster kernels save more (see saving_without_host_us) and a faster host less. "
+            "Record with with_stack=False."
         )
         notices.append(Notice("profiler_overhead", message))
     return notices

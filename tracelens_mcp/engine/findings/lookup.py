@@ -22,7 +22,7 @@ def find_finding(ranking: Ranking, wanted: str) -> Ranked:
     present = shorten(", ".join(ranked.id for ranked in ranking.findings), 400) or "none"
     raise TraceLensError(
         "not_found",
-        f"There is no finding {shorten(wanted, 40)!r}. Pass the scope and arch that findings was given. "
+        f"There is no finding {shorten(wanted, 40)!r}. Pass the scope, arch and reference that findings was given. "
         f"With these: {present}.",
     )
 

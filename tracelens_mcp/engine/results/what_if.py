@@ -86,6 +86,9 @@ class WhatIf(Scoped):
     saving_us: Micros
     """Of all changes together. Negative for a slow-down."""
     saving_pct: Percent | None
+    saving_without_host_us: Micros
+    """The saving if host work took no time, before or after. A profiler slows the host, so an unprofiled run's saving
+    on GPU work tends to lie between saving_us and this."""
     changes: list[ChangeRow]
     critical_path: list[PathRow]
     """Sums to baseline_us before, and to predicted_us after."""

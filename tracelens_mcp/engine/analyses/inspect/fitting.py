@@ -18,11 +18,12 @@ class Room(NamedTuple):
     argument: int
     stack: int
     rows: int
+    command: int = 1_000
 
 
 # The name goes last: this is the one place that gives it whole.
 _ROOMS = (
-    Room(20_000, 4_000, 200, 200),
+    Room(20_000, 4_000, 200, 200, 20_000),
     Room(20_000, 1_000, 40, 100),
     Room(20_000, 600, 30, 50),
     Room(20_000, 400, 24, 15),
@@ -50,6 +51,8 @@ def _within(whole: Inspection, room: Room) -> Inspection:
         "children": whole.children[: room.rows],
         "kernels": whole.kernels[: room.rows],
         "data": whole.data[: room.rows],
+        # Half a command is of no use.
+        "capture_command": whole.capture_command if len(whole.capture_command or "") <= room.command else None,
     }
     if not (cut := [field for field, value in shorter.items() if value != getattr(whole, field)]):
         return whole

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from tracelens_mcp.engine.analyses.query.transfer import ColumnData, Kind, TableData, Values
 from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.text import Markup, table
 from tracelens_mcp.engine.trace.view import View
 
 RowsT = TypeVar("RowsT")
@@ -42,6 +43,11 @@ class SqlView(Generic[RowsT]):
 
     def summary(self) -> str:
         return ", ".join(f"{each.name} ({each.meaning})" if each.meaning else each.name for each in self.columns)
+
+    def manual(self) -> str:
+        """Its section of docs/query.md."""
+        columns = ((Markup(f"`{each.name}`"), each.kind.sql_type, each.meaning) for each in self.columns)
+        return f"### {self.name}\n\n{self.holds}\n\n{table(('column', 'type', 'note'), columns)}\n"
 
 
 AnyView = SqlView[Any]

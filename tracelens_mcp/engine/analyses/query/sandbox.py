@@ -15,7 +15,7 @@ import numpy as np
 
 from tracelens_mcp.engine import limits
 from tracelens_mcp.engine.analyses.query.cells import Reply, fetch
-from tracelens_mcp.engine.analyses.query.statement import check_statement
+from tracelens_mcp.engine.analyses.query.statement import check_statement, without_ending
 from tracelens_mcp.engine.analyses.query.transfer import ColumnData, TableData
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.text import shorten
@@ -101,7 +101,7 @@ def _answer(connection: "DuckDBPyConnection", request: Request) -> Reply:
     import duckdb
 
     try:
-        sql = request.sql.encode(errors="replace").decode()
+        sql = without_ending(request.sql)
         check_statement(connection, sql)
         return fetch(connection.sql(sql), request.limit, request.offset)
     except (duckdb.OutOfMemoryException, MemoryError):

@@ -41,6 +41,18 @@ def check_statement(connection: "DuckDBPyConnection", sql: str) -> None:
             )
 
 
+def without_ending(sql: str) -> str:
+    """Without its closing semicolons and comments, so that it can be a subquery."""
+    import duckdb
+
+    text = sql.encode(errors="replace")
+    for offset, kind in reversed(duckdb.tokenize(text.decode())):
+        if kind.name != "comment" and not text.startswith(b";", offset):
+            break
+        text = text[:offset]
+    return text.decode(errors="ignore")
+
+
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
     pending = [tree]
     while pending:

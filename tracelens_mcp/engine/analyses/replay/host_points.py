@@ -17,6 +17,7 @@ from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.tables import SyncKind
 
 CLOCK_SKEW_NS = 20_000
+WAKE_UP_NS = 50_000  # a blocked call returns within this of the end of what it waits for
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,21 +92,30 @@ def _returns(program: Program, rows: Ints, kinds: Ints) -> list[HostPoints]:
     run = program.run[program.order[np.maximum(before - 1, 0)]]
     whole_device = (kinds == WaitKind.DEVICE) | (kinds == WaitKind.FREE)
 
-    source, is_recorded = _recorded(program, rows, before)
-    guess = program.last_finished(before, end, CLOCK_SKEW_NS)
-    source = np.where(is_recorded, source, guess)
-    certain = (
-        is_recorded | whole_device | (own_launch >= 0) | ((kinds == WaitKind.STREAM) & (len(program.streams) == 1))
-    )
+    stated = _recorded(program, rows, before)
+    last = program.last_finished(before, end, CLOCK_SKEW_NS)
+    last_end = lookup(program.view.gpu.end, last)
+    prompt = end - last_end <= WAKE_UP_NS
+    if len(program.view.trace.busy_by_device()) > 1:  # a call that went on waiting was waiting for another device
+        last = np.where(prompt | (own_launch >= 0) | (last_end < host.start[rows]), last, NONE)
+    one_stream = (kinds == WaitKind.STREAM) & (len(program.streams) == 1)
+    certain = (stated >= 0) | whole_device | (own_launch >= 0) | one_stream
+    source = np.where(stated >= 0, stated, last)
     main = HostPoints.of(time=end, slot=slot, run=run, source=source, sync=rows, inferred=~certain)
 
-    drains = main.take(whole_device)
-    each_stream = program.finished(before[whole_device], drains.time, CLOCK_SKEW_NS)
-    return [main, *(drains.replace(source=last).take((last >= 0) & (last != drains.source)) for last in each_stream)]
+    # The stream that a call names may itself be waiting for another.
+    relayed = prompt & (last_end > host.start[rows]) & (end - lookup(program.view.gpu.end, source) > WAKE_UP_NS)
+    drains = main.take(whole_device & (source >= 0))
+    each_stream = program.finished(before[whole_device & (source >= 0)], drains.time, CLOCK_SKEW_NS)
+    return [
+        main,
+        main.replace(source=last, inferred=True).take(relayed),
+        *(drains.replace(source=found).take((found >= 0) & (found != drains.source)) for found in each_stream),
+    ]
 
 
-def _recorded(program: Program, rows: Ints, before: Ints) -> tuple[Ints, Mask]:
-    """What the profiler says that each stream or event sync waited for, and where it says so."""
+def _recorded(program: Program, rows: Ints, before: Ints) -> Ints:
+    """What the profiler says that each stream or event sync waited for, else NONE."""
     trace = program.view.trace
     syncs = trace.recording.syncs
     records = syncs.take(np.isin(syncs.kind, (SyncKind.STREAM, SyncKind.EVENT)) & (syncs.correlation > 0))
@@ -117,4 +127,4 @@ def _recorded(program: Program, rows: Ints, before: Ints) -> tuple[Ints, Mask]:
         found = np.where(records.kind == SyncKind.STREAM, on_stream, recorded_sources(program, records))
         here = (records.device == program.view.device_id) & (lookup(program.slot, found) < before[known])
         source[known] = np.where(here, found, NONE)
-    return source, known & (source >= 0)
+    return source
