@@ -5,15 +5,17 @@ step as for a thousand, and an extra call shifts nothing.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tracelens_mcp.engine.analyses.compare.matches import (
     Item,
     Match,
     calls_of,
     category_in,
+    dimensions_of,
     is_backward,
     leading,
+    op_name,
     same_count,
 )
 from tracelens_mcp.engine.analyses.compare.pair import Pair
@@ -25,7 +27,7 @@ _MOSTLY = 0.9
 _LAST_TWO_DIMENSIONS = re.compile(r"\d+,\d+,(\d+,\d+)\)")
 
 Branches = dict[Span, list[Item]]
-ByCategory = dict[str, list[Item]]
+ByKey = dict[str, list[Item]]
 Sides = tuple[list[Item], list[Item]]
 Shared = dict[Span, Sides]
 
@@ -71,6 +73,13 @@ def _branches(items: Iterable[Item]) -> Branches:
     return found
 
 
+def _grouped(items: Iterable[Item], key: Callable[[Leaf], str]) -> ByKey:
+    found: ByKey = {}
+    for item in items:
+        found.setdefault(key(item[1]), []).append(item)
+    return found
+
+
 def _inside(items: Iterable[Item]) -> list[Item]:
     return [(route[1:], leaf) for route, leaf in items]
 
@@ -83,18 +92,23 @@ def _is_code(span: Span) -> bool:
     return span[0] != "op" and span != BACKWARD
 
 
-def _attention(unfused: ByCategory, fused: ByCategory) -> Sides | None:
+def _attention(unfused: ByKey, fused: ByKey) -> Sides | None:
     """Without stacks, several replacements meet at the top level. Takes attention out from among the others."""
     kernels = [name for name in fused if name.startswith("sdpa")]
     others = [name for name in fused if name not in unfused and name not in kernels]
     if not kernels or not others or "softmax" not in unfused or any(name in unfused for name in kernels):
         return None
     scores = {size for _, leaf in unfused["softmax"] for size in _LAST_TWO_DIMENSIONS.findall(leaf.shapes)}
-    taken = unfused.pop("softmax") + unfused.pop("gemm", [])
-    for name, items in unfused.items():
-        on_scores = [bool(scores.intersection(_LAST_TWO_DIMENSIONS.findall(leaf.shapes))) for _, leaf in items]
-        taken += [item for item, chosen in zip(items, on_scores, strict=True) if chosen]
-        unfused[name] = [item for item, chosen in zip(items, on_scores, strict=True) if not chosen]
+
+    def belongs(leaf: Leaf) -> bool:
+        on_scores = scores.intersection(_LAST_TWO_DIMENSIONS.findall(leaf.shapes))
+        return bool(on_scores) or leaf.category == "softmax" or op_name(leaf).endswith("bmm")
+
+    taken = [item for item in _joined(unfused.values()) if belongs(item[1])]
+    for name, items in list(unfused.items()):
+        unfused[name] = [item for item in items if not belongs(item[1])]
+        if not unfused[name]:
+            del unfused[name]
     return taken, _joined(map(fused.pop, kernels))
 
 
@@ -108,7 +122,7 @@ class _Aligner:
         left, right = self._unwrapped(_branches(ours), _branches(theirs))
         shared = {span: (left.pop(span), right.pop(span)) for span in list(left) if span in right}
         if own and other_own:
-            yield Match(place, own, other_own)
+            yield from self._same_op(place, own, other_own)
         else:  # kernels that an op launches itself on one side, and through inner ops on the other
             left |= {("op", ""): own} if own else {}
             right |= {("op", ""): other_own} if other_own else {}
@@ -116,6 +130,15 @@ class _Aligner:
         yield from self._apart(place, left, right, shared)
         for span, (here, there) in shared.items():
             yield from self.node((*place, span), _inside(here), _inside(there))
+
+    def _same_op(self, place: Place, ours: list[Item], theirs: list[Item]) -> Iterator[Match]:
+        """Without stacks all calls of an op are at one place, and only their dimensions tell them apart."""
+        here, there = _grouped(ours, dimensions_of), _grouped(theirs, dimensions_of)
+        if self.pair.have_ops and min(len(here), len(there)) > 1:
+            for dimensions in self._evenly_matched(here, there):
+                yield Match(place, here.pop(dimensions), there.pop(dimensions), dimensions=dimensions)
+        if here or there:
+            yield Match(place, _joined(here.values()), _joined(there.values()))
 
     def _unwrapped(self, left: Branches, right: Branches) -> tuple[Branches, Branches]:
         """Opens a one-sided span whose contents the other side has in its place."""
@@ -143,8 +166,8 @@ class _Aligner:
         ours, theirs = ([span for span in branches if _is_code(span)] for branches in (left, right))
         if ours and theirs:
             here, there = _joined(map(left.pop, ours)), _joined(map(right.pop, theirs))
-            name = " vs ".join(" + ".join(name for _, name in spans[:3]) for spans in (ours, theirs))
-            yield from self.node((*place, (ours[0][0], name)), _inside(here), _inside(there))
+            renamed = ((ours[0][0], f"{ours[0][1]} vs {theirs[0][1]}"),) if len(ours) == len(theirs) == 1 else ()
+            yield from self.node((*place, *renamed), _inside(here), _inside(there))
 
     def _apart(self, place: Place, left: Branches, right: Branches, shared: Shared) -> Iterator[Match]:
         """Pairs the one-sided branches, forward with forward and backward with backward."""
@@ -159,20 +182,43 @@ class _Aligner:
             here, there = _joined(lone.values()), _joined(other_lone.values())
             yield from self._unlike(place, *self._with_extra_calls(here, there, shared, backward))
 
-    def _one_for_one(self, place: Place, ours: ByCategory, theirs: ByCategory) -> Iterator[Match]:
+    def _one_for_one(self, place: Place, ours: ByKey, theirs: ByKey) -> Iterator[Match]:
         """Takes out the categories with equally many calls on both sides, such as aten::mm for aten::addmm."""
-        for category in [each for each in ours if each in theirs and not self._surplus(ours[each], theirs[each])]:
+        for category in self._evenly_matched(ours, theirs):
             yield Match(place, ours.pop(category), theirs.pop(category))
+
+    def _evenly_matched(self, ours: ByKey, theirs: ByKey) -> list[str]:
+        return [key for key in ours if key in theirs and not self._surplus(ours[key], theirs[key])]
 
     def _with_extra_calls(self, ours: list[Item], theirs: list[Item], shared: Shared, backward: bool) -> Sides:
         """An op that only one side has may stand for extra calls of common ops. Those are taken from `shared`."""
         wanted = {surplus for surplus, opposite in ((1, theirs), (-1, ours)) if opposite}
-        for span, (here, there) in list(shared.items()):
-            alike = span[0] == "op" and is_backward(here[0][1]) == backward
-            if alike and self._surplus(here, there) in wanted and leading(here, self.category) != COMMUNICATION:
-                del shared[span]
-                ours, theirs = ours + here, theirs + there
+        for span, sides in shared.items():
+            if wanted and span[0] == "op":
+                taken = self._extra_calls(*sides, wanted, backward)
+                ours, theirs = (
+                    ours + [i for i in sides[0] if i[1] in taken],
+                    theirs + [i for i in sides[1] if i[1] in taken],
+                )
+                shared[span] = [i for i in sides[0] if i[1] not in taken], [i for i in sides[1] if i[1] not in taken]
         return ours, theirs
+
+    def _extra_calls(self, ours: list[Item], theirs: list[Item], wanted: set[int], backward: bool) -> set[Leaf]:
+        """The leaves of ops with a wanted surplus of calls, less those on dimensions that both sides run equally."""
+        here, there = (
+            _grouped(
+                (item for item in items if is_backward(item[1]) == backward and item[1].category != COMMUNICATION),
+                op_name if self.pair.have_ops else self.category,
+            )
+            for items in (ours, theirs)
+        )
+        taken: set[Leaf] = set()
+        for op in {**here, **there}:
+            if self._surplus(here.get(op, []), there.get(op, [])) in wanted:
+                sides = [_grouped(side.get(op, []), dimensions_of) for side in (here, there)]
+                even = set(self._evenly_matched(*sides))
+                taken.update(leaf for side in sides for key in side if key not in even for _, leaf in side[key])
+        return taken
 
     def _unlike(self, place: Place, ours: list[Item], theirs: list[Item]) -> Iterator[Match]:
         if not (ours and theirs):
@@ -181,7 +227,7 @@ class _Aligner:
             if own := [item for item in ours + theirs if not item[0]]:
                 yield Match(place, own if ours else [], own if theirs else [])
             return
-        here, there = self._by_leaf_category(ours), self._by_leaf_category(theirs)
+        here, there = _grouped(ours, self.category), _grouped(theirs, self.category)
         if attention := _attention(here, there):
             yield Match(place, *attention, replaced=True)
         elif attention := _attention(there, here):
@@ -195,17 +241,11 @@ class _Aligner:
         if ours or theirs:
             yield Match(place, ours, theirs, replaced=bool(ours and theirs))
 
-    def _by_branch_category(self, items: list[Item]) -> ByCategory:
-        found: ByCategory = {}
+    def _by_branch_category(self, items: list[Item]) -> ByKey:
+        found: ByKey = {}
         for branch in (*_branches(items).values(), [item for item in items if not item[0]]):
             if category := leading(branch, self.category):
                 found.setdefault(category, []).extend(branch)
-        return found
-
-    def _by_leaf_category(self, items: list[Item]) -> ByCategory:
-        found: ByCategory = {}
-        for item in items:
-            found.setdefault(self.category(item[1]), []).append(item)
         return found
 
     def _surplus(self, ours: list[Item], theirs: list[Item]) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.compare.alignment import align
-from tracelens_mcp.engine.analyses.compare.describe import difference_of, place_name, work_of
-from tracelens_mcp.engine.analyses.compare.matches import Match, calls_of, category_in, leading, same_count
+from tracelens_mcp.engine.analyses.compare.describe import difference_of, match_name, work_of
+from tracelens_mcp.engine.analyses.compare.matches import Match, calls_of, category_in, fused_form, leading, same_count
 from tracelens_mcp.engine.analyses.compare.pair import Pair, verdict_of
 from tracelens_mcp.engine.analyses.compare.places import frame_parts
 from tracelens_mcp.engine.analyses.compare.run import Tallied, Tally
@@ -123,10 +123,13 @@ def _aligned(pair: Pair) -> Iterator[Line]:
     ours, theirs = pair.sides
     for match in align(pair):
         counts = calls_of(pair, ours, match.ours), calls_of(pair, theirs, match.theirs)
-        fused = match.theirs if match.replaced and counts[1] < counts[0] else match.ours or match.theirs
+        telling = match.ours or match.theirs
+        if match.replaced:
+            fewer, more = (match.theirs, match.ours) if counts[1] < counts[0] else (match.ours, match.theirs)
+            telling = fused_form(pair, fewer, more)
         yield Line(
-            place_name(match.place),
-            leading(fused, category_in(pair)),
+            match_name(match),
+            leading(telling, category_in(pair)),
             ours.us(sum(leaf.time_ns for _, leaf in match.ours)),
             theirs.us(sum(leaf.time_ns for _, leaf in match.theirs)),
             counts,

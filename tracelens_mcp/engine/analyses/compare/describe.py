@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from tracelens_mcp.engine.analyses.compare.matches import Item, Match, calls_of, leading, same_count
+from tracelens_mcp.engine.analyses.compare.matches import (
+    Item,
+    Match,
+    calls_of,
+    dimensions_of,
+    leading,
+    op_name,
+    same_count,
+)
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.compare.run import Leaf, Place
 from tracelens_mcp.engine.text import NAME_WIDTH, number, shorten
@@ -15,7 +23,7 @@ Difference = Literal["ops", "calls", "dtypes", "shapes", "kernels", "speed"]
 TOP_LEVEL = "(top level)"
 _LISTED = 4
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
-_DTYPE = re.compile(r"\) (\w+)")
+_TENSOR_DTYPE = re.compile(r"\d\) (\w+)")  # not that of a scalar
 
 
 def place_name(place: Place, levels: int = 5) -> str:
@@ -26,25 +34,20 @@ def place_name(place: Place, levels: int = 5) -> str:
     return " > ".join(names) or TOP_LEVEL
 
 
+def match_name(match: Match) -> str:
+    return f"{place_name(match.place)} {shorten(match.dimensions, 60)}".strip()
+
+
 def brief_kernel(name: str, width: int) -> str:
     """Without the words that most kernels share, so that what tells two apart survives the cut."""
     return shorten(_BOILERPLATE.sub("", name), width)
-
-
-def op_name(leaf: Leaf) -> str:
-    """The owner, as top_ops names it; the kernel where there is none."""
-    return leaf.place[-1][1] if leaf.place and leaf.place[-1][0] == "op" else leaf.kernel
 
 
 def dtype_of(leaf: Leaf) -> str:
     """The math type where it is known, which tells TF32 from FP32."""
     if leaf.math and leaf.math.startswith("matrix_"):
         return leaf.math.removeprefix("matrix_")
-    return "+".join(dict.fromkeys(_DTYPE.findall(leaf.shapes)))
-
-
-def dimensions_of(leaf: Leaf) -> str:
-    return _DTYPE.sub(")", leaf.shapes)
+    return "+".join(dict.fromkeys(_TENSOR_DTYPE.findall(leaf.shapes)))
 
 
 def difference_of(pair: Pair, match: Match) -> Difference:

@@ -11,6 +11,9 @@ LOST_EVENTS = frozenset(
     {"truncated", "events_lost", "malformed_events", "unreadable_events", "invalid_gpu_times", "invalid_times"}
     | {"skipped_file", "file_skipped"}
 )
+UNLIKE_WORK = frozenset({"different_workload", "different_phases", "different_batch", "different_lengths"})
+_NOISY = 0.05  # of the reference's total
+_FEW_EVENTS = 10  # too few to say what kind of workload a run is
 _UNLIKE_RATIO = 1.1
 _UNLIKE_LENGTHS = 1.8
 _SHARED_WORK = 0.3  # of GPU time, in categories that both runs have
@@ -61,6 +64,8 @@ def _steps(pair: Pair) -> Iterator[Notice]:
         yield Notice("different_lengths", f"{counts}, and steps cannot be matched: they may differ in length.")
     if pair.total_noise_us is None:
         yield Notice("noise_unknown", "Noise is unknown: that takes two or more steps on each side.")
+    elif pair.verdict == "same" and (noise := pair.total_noise_us / pair.reference.total_us) > _NOISY:
+        yield Notice("noisy_steps", f"Steps vary so much that a change of {noise:.0%} would not show. Record more.")
 
 
 def _workload(pair: Pair) -> Iterator[Notice]:
@@ -69,7 +74,7 @@ def _workload(pair: Pair) -> Iterator[Notice]:
     shares, other_shares = (_family_shares(pair, side) for side in pair.sides)
     if 2 * len(modules & other_modules) < min(len(modules), len(other_modules)):
         yield Notice("different_workload", "The runs look like different models: most of their modules differ.")
-    elif sum((shares & other_shares).values()) < _SHARED_WORK:
+    elif sum((shares & other_shares).values()) < _SHARED_WORK and max(ours.launches, theirs.launches) > _FEW_EVENTS:
         yield Notice("different_workload", "The runs may be different workloads: most time goes to other categories.")
     if ours.phases and theirs.phases and ours.phases != theirs.phases:
         phases = f"The trace's steps are {' and '.join(ours.phases)}, the reference's {' and '.join(theirs.phases)}"

@@ -1,13 +1,15 @@
 """Work that two runs have in common, and the measures of it."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Leaf, Place
 
 _SAME_COUNT = 0.02
+_DTYPE = re.compile(r"\) \w+")
 
 Item = tuple[Place, Leaf]
 """A leaf, and what remains of the way to it."""
@@ -23,10 +25,16 @@ class Match:
     theirs: list[Item]
     replaced: bool = False
     """Different ops do it, and not one for one."""
+    dimensions: str = ""
+    """Of its inputs, where an op runs on several at one place."""
 
 
 def category_in(pair: Pair) -> Callable[[Leaf], str]:
     return (lambda leaf: leaf.category) if pair.have_ops else (lambda leaf: leaf.kernel_category)
+
+
+def dimensions_of(leaf: Leaf) -> str:
+    return _DTYPE.sub(")", leaf.shapes)
 
 
 def leading(items: Iterable[Item], key: Callable[[Leaf], str]) -> str | None:
@@ -35,6 +43,19 @@ def leading(items: Iterable[Item], key: Callable[[Leaf], str]) -> str | None:
     for _, leaf in items:
         times[key(leaf)] += leaf.time_ns
     return max(times, key=times.__getitem__, default=None)
+
+
+def op_name(leaf: Leaf) -> str:
+    """The owner, as top_ops names it; the kernel where there is none."""
+    return leaf.place[-1][1] if leaf.place and leaf.place[-1][0] == "op" else leaf.kernel
+
+
+def fused_form(pair: Pair, fused: Sequence[Item], unfused: Sequence[Item]) -> list[Item]:
+    """What characterises the side with fewer calls: its forward work in categories that the other side lacks."""
+    category = category_in(pair)
+    common = {category(leaf) for _, leaf in unfused}
+    distinct = [item for item in fused if category(item[1]) not in common] or list(fused)
+    return [item for item in distinct if not is_backward(item[1])] or distinct
 
 
 def calls_of(pair: Pair, side: Side, items: Iterable[Item]) -> int | float:

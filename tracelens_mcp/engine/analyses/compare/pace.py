@@ -57,7 +57,13 @@ def working_steps(view: View) -> Ints:
 def samples_of(view: View) -> Samples:
     steps = working_steps(view)
     steady = steps[_steady(view)[steps]]
-    steps = steady if len(steady) > 1 else steps
+    times = step_times(view.trace.recording, view.device_id)
+
+    def uncertainty(chosen: Ints) -> float:
+        return _student_t(1 / (len(chosen) - 1)) * float((times.end - times.start)[chosen].std(ddof=1))
+
+    # Leaving out the first step of three costs more in certainty than it gains, unless it is much slower.
+    steps = min(steady, steps, key=uncertainty) if len(steady) > 1 else steps
     serving = view.trace.serving_steps()
     tokens = [(each.tokens or 0) if (each := serving[step]) else 0 for step in steps.tolist()]
     launches = np.bincount(view.gpu.step[view.gpu.step >= 0])[steps]
@@ -107,7 +113,11 @@ def margin(*sides: tuple[float | None, Pace]) -> float | None:
     if not (variance := sum(term for term, _ in terms)):
         return 0.0
     inverse_freedom = sum((term / variance) ** 2 / freedom for term, freedom in terms)
-    return math.sqrt(variance) * float(np.interp(inverse_freedom, list(_STUDENT_T), list(_STUDENT_T.values())))
+    return math.sqrt(variance) * _student_t(inverse_freedom)
+
+
+def _student_t(inverse_freedom: float) -> float:
+    return float(np.interp(inverse_freedom, list(_STUDENT_T), list(_STUDENT_T.values())))
 
 
 @memoised

@@ -1,10 +1,9 @@
 """Findings against a reference: only where the trace is slower, each worth its time over the same work there."""
 
-from tracelens_mcp.engine.analyses.compare.fairness import fairness_notices
 from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.findings.comparative.contest import Contest
 from tracelens_mcp.engine.findings.comparative.gaps import gaps_of
-from tracelens_mcp.engine.findings.comparative.idle import more_idle
+from tracelens_mcp.engine.findings.comparative.idle import more_idle, one_off_remarks
 from tracelens_mcp.engine.findings.comparative.work import finding_of
 from tracelens_mcp.engine.findings.ranking import Ranking, rank, worth_reporting
 from tracelens_mcp.engine.text import duration, plural
@@ -15,8 +14,7 @@ __all__ = ["rank_against"]
 def rank_against(pair: Pair) -> Ranking:
     contest = Contest(pair)
     case = contest.case
-    case.notices += fairness_notices(pair)
-    case.remarks += _remarks(pair)
+    case.remarks += [*_remarks(pair), *one_off_remarks(contest)]
     found = [*(finding_of(contest, gap) for gap in gaps_of(pair)), *more_idle(contest)]
     return rank(case, [finding for finding in found if worth_reporting(case, finding)])
 
@@ -25,7 +23,7 @@ def _remarks(pair: Pair) -> list[str]:
     totals = f"{duration(pair.trace.total_us)} against {duration(pair.reference.total_us)}"
     change = f"{pair.delta_us / pair.reference.total_us:+.1%}"
     noise = "" if pair.total_noise_us is None else f", noise ±{duration(pair.total_noise_us)}"
-    verdict = {"same": "level with", "slower": "slower than", "faster": "faster than"}[pair.verdict]
+    verdict = {"same": "not measurably different from", "slower": "slower than", "faster": "faster than"}[pair.verdict]
     remarks = [f"The trace is {verdict} the reference: {totals}{' per step' * pair.per_step} ({change}{noise})."]
     if pair.trace.divisor > 1:
         steps = plural(pair.trace.divisor, "step")

@@ -1,9 +1,12 @@
 """A pair of runs as the case that findings are scored on."""
 
+from tracelens_mcp.engine.analyses.compare.fairness import UNLIKE_WORK, fairness_notices
 from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
 from tracelens_mcp.engine.findings.finding import Case, Saving
 from tracelens_mcp.engine.text import duration
+
+_UNLIKE = "The runs seem to do different work (see the warnings), which may explain this."
 
 
 class Contest:
@@ -15,6 +18,9 @@ class Contest:
         self.pair = pair
         self.run = pair.trace.run
         self.case = Case(self.run.job, self.run.view, self.run.arch)
+        self.case.notices += fairness_notices(pair)
+        unlike = any(notice.code in UNLIKE_WORK for notice in self.case.notices)
+        self.unlike = _UNLIKE if unlike else None
 
     def whole_us(self, time_us: float) -> float:
         return time_us * self.pair.trace.divisor

@@ -3,12 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from tracelens_mcp.engine.analyses.compare.alignment import align
 from tracelens_mcp.engine.analyses.compare.describe import Difference, difference_of
 from tracelens_mcp.engine.analyses.compare.fairness import different_gpus
-from tracelens_mcp.engine.analyses.compare.matches import Item, Match, calls_of, category_in, is_backward, leading
+from tracelens_mcp.engine.analyses.compare.matches import (
+    Item,
+    Match,
+    calls_of,
+    category_in,
+    fused_form,
+    is_backward,
+    leading,
+)
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
 from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
@@ -18,7 +27,7 @@ _CLEARLY_SLOWER = 1.03
 _UNRELATED_CATEGORIES = 3
 _TINY_NS = 6000  # a kernel's fixed cost is 2 to 5 µs
 
-Cause = Literal[Difference, "unfused", "new", "overlap", "whole_gpu"]
+Cause = Literal[Difference, "unfused", "new", "overlap", "whole_gpu", "recompute"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +40,11 @@ class Gap:
     offset_by_gains: bool = False
     """Its category as a whole is no slower."""
 
-    @property
+    @cached_property
     def ours(self) -> list[Item]:
         return [item for match in self.matches for item in match.ours]
 
-    @property
+    @cached_property
     def theirs(self) -> list[Item]:
         return [item for match in self.matches for item in match.theirs]
 
@@ -51,7 +60,7 @@ class Gap:
     def is_tiny(self) -> bool:
         return sum(leaf.time_ns for _, leaf in self.ours) < _TINY_NS * sum(leaf.launches for _, leaf in self.ours)
 
-    @property
+    @cached_property
     def main(self) -> Match:
         """The largest match with the gap's cause."""
         return next((each for each in self.matches if cause_of(self.pair, each) == self.cause), self.matches[0])
@@ -63,6 +72,7 @@ def gaps_of(pair: Pair) -> Iterator[Gap]:
     by_category = _by_category(pair, (match for match in matches if not match.replaced))
     yield from _replacements(pair, [match for match in matches if match.replaced], by_category)
     yield from _whole_gpu(pair, by_category)
+    yield from _recomputed(pair, by_category)
     for category, own in by_category.items():
         # Work that only moved nets out within its category. A gain elsewhere hides no like-for-like loss, though.
         losses = [
@@ -139,8 +149,8 @@ def _replacements(pair: Pair, matches: list[Match], by_category: dict[str, list[
         groups[code[-1] if code else "", attention].append(match)
     for own in groups.values():
         gap = _gap(pair, "", own)
-        form = gap.theirs if gap.cause == "unfused" else gap.ours
-        name = leading([item for item in form if not is_backward(item[1])] or form, category) or ""
+        fewer, more = (gap.theirs, gap.ours) if gap.cause == "unfused" else (gap.ours, gap.theirs)
+        name = leading(fused_form(pair, fewer, more), category) or ""
         gap = _gap(pair, name, own + _moved(pair, gap, by_category), gap.cause)
         if _beyond_noise(gap):
             yield gap
@@ -156,6 +166,23 @@ def _moved(pair: Pair, gap: Gap, by_category: dict[str, list[Match]]) -> list[Ma
     return taken
 
 
+def _recomputed(pair: Pair, by_category: dict[str, list[Match]]) -> Iterator[Gap]:
+    """New work in the backward pass that repeats forward kernels on their shapes. Takes it from `by_category`."""
+    forward = {(leaf.kernel, leaf.shapes) for leaf in pair.trace.run.leaves() if not is_backward(leaf)}
+
+    def repeats(match: Match) -> bool:
+        leaves = (leaf for _, leaf in match.ours)
+        return not match.theirs and all(is_backward(leaf) and (leaf.kernel, leaf.shapes) in forward for leaf in leaves)
+
+    found = {name: matches for name, own in by_category.items() if (matches := list(filter(repeats, own)))}
+    if len(found) < 2 or not any(name.startswith(MATRIX_CATEGORIES) for name in found):
+        return
+    for name in found:
+        by_category[name] = [match for match in by_category[name] if not repeats(match)]
+    gap = _gap(pair, "", [match for matches in found.values() for match in matches], "recompute")
+    yield replace(gap, category=leading(gap.ours, category_in(pair)) or "")
+
+
 def _whole_gpu(pair: Pair, by_category: dict[str, list[Match]]) -> Iterator[Gap]:
     """When unrelated kernels all slow down on one GPU model, the GPU is the cause. Takes them from `by_category`."""
     compute = {name: own for name, own in by_category.items() if name not in (COMMUNICATION, MEMCPY)}
@@ -166,6 +193,7 @@ def _whole_gpu(pair: Pair, by_category: dict[str, list[Match]]) -> Iterator[Gap]
     if len(slower) < _UNRELATED_CATEGORIES or share < _NEARLY_ALL or different_gpus(pair):
         return
     matches = [match for gap in gaps for match in gap.matches]
-    for name, own in unchanged.items():
-        by_category[name] = [match for match in by_category[name] if match not in own]
+    taken = set(matches)
+    for name in unchanged:
+        by_category[name] = [match for match in by_category[name] if match not in taken]
     yield _gap(pair, max(slower, key=lambda gap: gap.time_us - gap.reference_us).category, matches, "whole_gpu")

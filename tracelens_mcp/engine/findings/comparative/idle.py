@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import cast
 
 from tracelens_mcp.engine.analyses.compare.pair import Side, verdict_of
-from tracelens_mcp.engine.analyses.host_time import site_during
+from tracelens_mcp.engine.analyses.host_time import site_during, site_of
+from tracelens_mcp.engine.analyses.host_time.threads import waits_of
 from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.findings.comparative.contest import Contest
-from tracelens_mcp.engine.findings.finding import DataTable, Evidence, Finding
+from tracelens_mcp.engine.findings.finding import UNSCORED_FLOOR_PCT, DataTable, Evidence, Finding
 from tracelens_mcp.engine.results.compare import IDLE
 from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause
 from tracelens_mcp.engine.text import duration, number
+from tracelens_mcp.engine.trace.view import View
 
 _ADVICE: dict[str, tuple[str, str, str]] = {
     "host_bound": (
@@ -52,10 +54,9 @@ def more_idle(contest: Contest) -> Iterator[Finding]:
     cause = cast(Cause, max(ours, key=lambda name: ours[name] - theirs.get(name, 0)))
     kind, title, action = _ADVICE.get(cause, _OTHERWISE)
     parts = idle_by_cause(view)
-    site = site_during(view.trace, parts[cause])
     launches = [number(side.count(side.facts.launches)) for side in pair.sides]
     insight = f"The GPU is idle {contest.against(time_us, reference_us)}, mostly as {MEANINGS[cause]}."
-    insight += f" The host is then in {site.describe()}." if site else ""
+    insight += _where(view, cause)
     insight += f" There are {launches[0]} GPU events against {launches[1]}." if launches[0] != launches[1] else ""
     if pair.reference.facts.graph_share > 0.5 > pair.trace.facts.graph_share:
         action = "Replay the step from a CUDA or HIP graph, as the reference does."
@@ -82,6 +83,29 @@ def more_idle(contest: Contest) -> Iterator[Finding]:
     )
 
 
+def one_off_remarks(contest: Contest) -> Iterator[str]:
+    """Idle time that claims no saving may still be most of the change."""
+    pair = contest.pair
+    for cause in NOT_THE_WORKLOAD:
+        time_us, reference_us = (side.us(side.run.idle_causes().get(cause, 0)) for side in pair.sides)
+        if time_us - reference_us >= UNSCORED_FLOOR_PCT / 100 * pair.trace.total_us:
+            yield (
+                f"Idle time that claims no saving ({MEANINGS[cause]}) is {contest.against(time_us, reference_us)}."
+                f"{_where(contest.run.view, cause)}"
+            )
+
+
+def _where(view: View, cause: Cause) -> str:
+    """A wait is the cause of a gap that follows it, so it is named rather than what the host does in the gap."""
+    trace, waits = view.trace, waits_of(view.trace)
+    rows = waits.row[~waits.by_profiler]
+    lengths = view.host_time.overlap(trace.host.start[rows], trace.host.end[rows])
+    if cause == "sync" and lengths.any():
+        return f" The longest wait is in {site_of(trace, int(rows[lengths.argmax()])).describe()}."
+    site = site_during(trace, idle_by_cause(view)[cause])
+    return f" The host is then in {site.describe()}." if site else ""
+
+
 def _by_cause(side: Side) -> dict[str, float]:
     """On the scale of the pair's idle time."""
     scale = side.idle_us / side.facts.idle_ns if side.facts.idle_ns else 0
@@ -100,7 +124,7 @@ def _table(ours: dict[str, float], theirs: dict[str, float], cause: str) -> Data
 def _caveat(contest: Contest, freed_us: float) -> str | None:
     notes = []
     if contest.pair.trace.facts.stacks and not contest.pair.reference.facts.stacks:
-        notes.append("Only the trace recorded Python stacks, which may be the whole cause: record both alike.")
+        notes.append("Only the trace recorded Python stacks, which slows its host: record both alike.")
     if freed_us > 0.01 * contest.pair.trace.idle_us:
         notes.append(f"The saving leaves out {duration(freed_us)}, by which the trace's GPU work is shorter.")
     return " ".join(notes) or None

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tracelens_mcp.engine.analyses import owners
-from tracelens_mcp.engine.analyses.compare.describe import dimensions_of, op_name
-from tracelens_mcp.engine.analyses.compare.matches import Item, calls_of
+from tracelens_mcp.engine.analyses.compare.matches import Item, calls_of, dimensions_of, op_name
 from tracelens_mcp.engine.findings.comparative.contest import Contest
 from tracelens_mcp.engine.findings.comparative.efficiency import limit_of_leaves
 from tracelens_mcp.engine.findings.comparative.gaps import Gap, summed_us

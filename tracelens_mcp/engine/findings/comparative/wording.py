@@ -1,25 +1,32 @@
 """What to say about a gap, by its cause."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tracelens_mcp.engine.analyses.compare.describe import brief_kernel, dtype_of, op_name, ops_of, place_name
+from tracelens_mcp.engine.analyses.compare.describe import brief_kernel, dtype_of, ops_of, place_name
 from tracelens_mcp.engine.analyses.compare.fairness import different_gpus
-from tracelens_mcp.engine.analyses.compare.matches import calls_of, is_backward, leading
+from tracelens_mcp.engine.analyses.compare.matches import calls_of, fused_form, leading, op_name
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
 from tracelens_mcp.engine.costs.categories import display_name, library_of
-from tracelens_mcp.engine.findings.comparative.gaps import Gap, excess_us, summed_us
+from tracelens_mcp.engine.findings.comparative.gaps import Cause, Gap, excess_us, summed_us
 from tracelens_mcp.engine.text import duration, number, shorten
 
+_WORTH_NAMING = 0.1  # of a gap
+_LAYOUT = re.compile(r"transpose|nchwToNhwc|nhwcToNchw", re.IGNORECASE)
 _TUNING = {
     "gemm": "Tune these shapes (PYTORCH_TUNABLEOP_ENABLED=1, or max-autotune) or try another BLAS backend",
     "sdpa": "Try another attention backend (torch.nn.attention.sdpa_kernel) or a newer release of this one",
+    "norm": "Try channels_last for convolutional models, or torch.compile",
     "conv": "Set torch.backends.cudnn.benchmark = True, and try channels_last",
 }
-_FUSING = {
-    "sdpa": "Call torch.nn.functional.scaled_dot_product_attention",
-    "rmsnorm": "Use torch.nn.RMSNorm",
-    "norm": "Use the library's norm",
-    "triton": "Apply torch.compile",
+_FUSING = {  # by the family of the fused form: the title, and how to fuse
+    "sdpa": ("Unfused attention", "Call torch.nn.functional.scaled_dot_product_attention"),
+    "rmsnorm": ("Unfused RMSNorm", "Use torch.nn.RMSNorm"),
+    "norm": ("Unfused normalisation", "Use the library's norm"),
+    "moe": ("Unfused MoE", "Use the fused expert kernel"),
+    "optimizer": ("Unfused optimizer step", "Pass fused=True to the optimizer"),
+    "triton": ("Ops that the reference compiles", "Apply torch.compile"),
 }
 
 
@@ -39,30 +46,22 @@ def words_for(gap: Gap) -> Words:
         return _copies(gap)
     if gap.cause in ("kernels", "speed") and gap.is_tiny:
         return _tiny(gap)
-    writers = {"unfused": _unfused, "ops": _other_ops, "new": _more_work, "calls": _more_work, "dtypes": _dtypes}
-    writers |= {"shapes": _shapes, "kernels": _kernels, "speed": _speed, "overlap": _overlap, "whole_gpu": _whole_gpu}
-    return writers[gap.cause](gap)
+    return _WRITERS[gap.cause](gap)
 
 
-def code_name(gap: Gap) -> str | None:
-    """The innermost module, function or range around the gap's main match."""
-    place = gap.main.place
-    code = [span for span in place if span[0] not in ("op", "pass")]
-    return (
-        place_name(tuple(code), 2)
-        if code
-        else place_name(place, 1)
-        if gap.main.replaced and place[:1] and place[-1][0] == "op"
-        else None
-    )
+def _code_name(gap: Gap) -> str:
+    """The innermost modules, functions or ranges around the gap's main match; else the op that holds a replacement."""
+    code = tuple(span for span in gap.main.place if span[0] not in ("op", "pass"))
+    ops = tuple(span for span in gap.main.place if span[0] == "op" and gap.main.replaced)
+    return place_name(code, 2) if code else place_name(ops, 1) if ops else ""
 
 
 def _where(gap: Gap) -> str:
-    return f" in {name}" if (name := code_name(gap)) else ""
+    return f" in {name}" if (name := _code_name(gap)) else ""
 
 
 def _op(gap: Gap) -> str:
-    return shorten(leading(gap.main.ours, op_name) or "", 60)
+    return brief_kernel(leading(gap.main.ours, op_name) or "", 60)
 
 
 def _largest(gap: Gap) -> str:
@@ -84,11 +83,10 @@ def _both_forms(gap: Gap) -> str:
 
 def _unfused(gap: Gap) -> Words:
     family = gap.category.partition("_")[0]
-    fused = shorten(leading([item for item in gap.theirs if not is_backward(item[1])] or gap.theirs, op_name) or "", 60)
-    how = _FUSING.get(family, "Use the fused op")
-    what = "attention" if family == "sdpa" else display_name(gap.category.removesuffix("_fwd").removesuffix("_fused"))
+    fused = shorten(leading(fused_form(gap.pair, gap.theirs, gap.ours), op_name) or "", 60)
+    title, how = _FUSING.get(family, ("More ops for the same work", "Use the fused op"))
     return Words(
-        f"{'Unfused ' + what if family in _FUSING or family == 'moe' else 'More ops for the same work'}{_where(gap)}",
+        f"{title}{_where(gap)}",
         _both_forms(gap),
         f"{how}{_where(gap)}, as the reference does ({fused}).",
         "Separate kernels write their intermediate results to memory and read them back.",
@@ -112,6 +110,15 @@ def _more_work(gap: Gap) -> Words:
         f"Find what added {_op(gap)}{_where(gap)}, and remove it if it is not wanted: look for recomputation, "
         "casts, copies for layout, or more layers.",
         "The trace does work that the reference does not.",
+    )
+
+
+def _recompute(gap: Gap) -> Words:
+    return Words(
+        "The backward pass runs forward ops again",
+        f"The reference does not recompute them; the largest is {_largest(gap)}.",
+        "If memory allows, checkpoint fewer layers, or keep matrix products with selective checkpointing.",
+        "Activation checkpointing trades time for memory: it runs the forward pass twice.",
     )
 
 
@@ -140,23 +147,26 @@ def _shapes(gap: Gap) -> Words:
 
 
 def _kernels(gap: Gap) -> Words:
-    kernels = [leading(items, lambda leaf: leaf.kernel) or "" for items in (gap.main.ours, gap.main.theirs)]
-    libraries = [library_of(kernel) for kernel in kernels]
-    ours, theirs = (brief_kernel(kernel, 55) for kernel in kernels)
-    launches = [
-        side.count(sum(leaf.launches for _, leaf in items))
-        for side, items in zip(gap.pair.sides, (gap.main.ours, gap.main.theirs), strict=True)
-    ]
-    extra = f", in {number(launches[0])} launches against {number(launches[1])}" if launches[0] > launches[1] else ""
+    ours, theirs = (leading(items, lambda leaf: leaf.kernel) or "" for items in (gap.main.ours, gap.main.theirs))
+    own = "" if brief_kernel(ours, 60) == _op(gap) else f": {brief_kernel(ours, 55)}"
     tune = _TUNING.get(gap.category.partition("_")[0], "Try a newer library, or torch.compile")
     first = "" if different_gpus(gap.pair) else "Compare library versions, backend flags and strides between the runs. "
-    same_library = libraries[0] is not None and libraries[0] == libraries[1]
+    library = library_of(ours) if library_of(ours) == library_of(theirs) else None
     return Words(
         f"{display_name(gap.category)} uses slower kernels",
-        f"The largest is {_largest(gap)}: {ours} against {theirs}{extra}.",
+        f"The largest is {_largest(gap)}{own} against {brief_kernel(theirs, 55)}.{_layout_kernels(gap)}",
         f"{first}{tune}; start with {_op(gap)}{_where(gap)}.",
-        f"{libraries[0]} picked another kernel for this work." if same_library else "Other kernels do this work.",
+        f"{library} picked another kernel for this work." if library else "Other kernels do this work.",
     )
+
+
+def _layout_kernels(gap: Gap) -> str:
+    ours, theirs = ([item for item in items if _LAYOUT.search(item[1].kernel)] for items in (gap.ours, gap.theirs))
+    extra_us = summed_us(gap.pair.trace, ours) - summed_us(gap.pair.reference, theirs)
+    if extra_us < _WORTH_NAMING * (gap.time_us - gap.reference_us):
+        return ""
+    kernel = brief_kernel(leading(ours, lambda leaf: leaf.kernel) or "", 45)
+    return f" {duration(extra_us)} of the gap only converts layouts ({kernel}): keep inputs in the layout it wants."
 
 
 def _speed(gap: Gap) -> Words:
@@ -229,3 +239,18 @@ def _copies(gap: Gap) -> Words:
         "Remove the added copies, or make them from pinned memory with non_blocking=True.",
         "A copy with no kernel running beside it adds to the timeline.",
     )
+
+
+_WRITERS: dict[Cause, Callable[[Gap], Words]] = {
+    "unfused": _unfused,
+    "ops": _other_ops,
+    "new": _more_work,
+    "calls": _more_work,
+    "recompute": _recompute,
+    "dtypes": _dtypes,
+    "shapes": _shapes,
+    "kernels": _kernels,
+    "speed": _speed,
+    "overlap": _overlap,
+    "whole_gpu": _whole_gpu,
+}

@@ -45,7 +45,7 @@ def finding_of(contest: Contest, gap: Gap) -> Finding:
         resolution=f"{words.action} Then record again, and compare with the same reference.",
         remedy=Remedy(events, gap.reference_us / gap.time_us),
         events=events,
-        caveat=_OFFSET if gap.offset_by_gains else ceiling_caveat(gap),
+        caveat=contest.unlike or (_OFFSET if gap.offset_by_gains else ceiling_caveat(gap)),
         library=library_of(leading(gap.main.ours, lambda leaf: leaf.kernel) or "") if tier == "compute" else None,
         confidence=("high" if gap.main.place else "medium") if tier == "fusion" else None,
     )
@@ -66,8 +66,8 @@ def _kind(gap: Gap) -> str:
 def _evidence(gap: Gap) -> list[Evidence]:
     if gap.main.replaced:
         return [Evidence("compare", {"by": "tree", "name": place_name(gap.main.place, 2).removesuffix(" > backward")})]
-    if gap.cause == "whole_gpu":
-        return [Evidence("compare", {"by": "kernel"})]
+    if gap.cause in ("whole_gpu", "recompute"):
+        return [Evidence("compare", {"by": "category"})]
     groupings = ("tree",) if gap.offset_by_gains else ("category", "tree")
     return [Evidence("compare", {"by": by, "category": gap.category}) for by in groupings]
 

@@ -3,9 +3,8 @@
 from collections import Counter
 
 from tracelens_mcp.engine.analyses.character import character_of
-from tracelens_mcp.engine.analyses.compare.describe import op_name
 from tracelens_mcp.engine.analyses.compare.fairness import different_gpus, gpu_name
-from tracelens_mcp.engine.analyses.compare.matches import category_in
+from tracelens_mcp.engine.analyses.compare.matches import category_in, op_name
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.compare.summary import compare
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
@@ -15,7 +14,7 @@ from tracelens_mcp.engine.findings.ranking import Ranking
 from tracelens_mcp.engine.outputs.plots.change import change_png
 from tracelens_mcp.engine.outputs.report import appendix, standalone
 from tracelens_mcp.engine.outputs.report.document import Picture, Report
-from tracelens_mcp.engine.results.compare import Comparison
+from tracelens_mcp.engine.results.compare import IDLE, Comparison
 from tracelens_mcp.engine.text import (
     EMPTY_CELL,
     Markup,
@@ -73,11 +72,14 @@ def _names(pair: Pair) -> tuple[str, str]:
 def _summary(pair: Pair, ranking: Ranking, by_category: Comparison) -> list[str]:
     gpu = different_gpus(pair)
     sentences = [f"The reference is {shorten(pair.reference.facts.name, 80)}{f', on {gpu[1]}' if gpu else ''}."]
+    largest = by_category.rows[0]
+    if largest.name == IDLE and largest.delta_us > pair.delta_us / 2 > 0:
+        sentences.append(f"Most of the change is idle time ({signed_duration(largest.delta_us)}).")
     if ranking.findings:
         first = ranking.findings[0]
         gap_us = first.finding.saving.mid_us / pair.trace.divisor if first.finding.saving else None
         each = " per step" if pair.per_step else ""
-        sentences.append(f"The largest loss is {first.id} ({first.finding.title}): {duration(gap_us)}{each}.")
+        sentences.append(f"The largest saving is {first.id} ({first.finding.title}): {duration(gap_us)}{each}.")
     else:
         sentences.append(f"Nothing is slower than there by {SCORE_FLOOR_PCT:g}% of the time or more.")
     floor_us = SCORE_FLOOR_PCT / 100 * by_category.total_us
