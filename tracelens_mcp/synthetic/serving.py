@@ -89,6 +89,7 @@ class Server:
     def capture(self, size: int, mode: Mode, *, annotated: bool = True) -> TraceBuilder:
         b = self._builder()
         with b.annotation(f"capture_{size}_{mode}" if annotated else "warm up"):
+            b.kernel("at::native::vectorized_elementwise_kernel<FillFunctor<long>>", 2)  # dummy inputs
             for in_graph, calls in _pieces(self.model.forward(b, size, size), mode):
                 if in_graph:
                     with capturing(b):

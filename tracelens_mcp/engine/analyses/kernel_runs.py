@@ -82,7 +82,7 @@ def kernel_runs(view: View) -> list[KernelRun]:
 
     mean_ns = names.sum(view.durations) / names.sizes()
     streaming = of_kind(*_STREAMING)
-    attention = _attention(of_kind("gemm"), of_kind("softmax_fwd"), streaming, follows)
+    attention = _attention(of_kind("gemm"), of_kind("softmax"), streaming, follows)
     short = streaming & (mean_ns[names.of_row[order]] <= SHORT_NS) & (attention < 0)
     repeated = mean_ns[np.unique(names.of_row[opless])]
     fixed_ns = float(repeated.min()) if repeated.min() <= EMPTY_KERNEL_NS else None

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tracelens_mcp.engine.trace.capture.graphs import Graph, Node
-from tracelens_mcp.engine.trace.capture.plausibility import fits_by_position
+from tracelens_mcp.engine.trace.capture.plausibility import fits_by_position, has_other_gemms
 from tracelens_mcp.engine.trace.columns import NONE, Ints
 from tracelens_mcp.engine.trace.tables import Interner
 
@@ -56,7 +56,9 @@ def align(replayed: Replayed, graph: Graph) -> Alignment | None:
         node = np.empty(events, np.int64)
         node[np.argsort(ran, kind="stable")] = np.argsort(captured, kind="stable")
         return Alignment(node, "reordered")
-    return _common_subsequence(ran, captured, graph.nodes) if events * nodes <= MAX_TABLE_CELLS else None
+    if events * nodes > MAX_TABLE_CELLS or has_other_gemms(replayed.work, graph):
+        return None
+    return _common_subsequence(ran, captured, graph.nodes)
 
 
 def _common_subsequence(ran: Ints, captured: Ints, nodes: Sequence[Node]) -> Alignment | None:

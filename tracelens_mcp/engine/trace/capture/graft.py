@@ -90,7 +90,7 @@ class _Grown:
         backward = rows.pop("backward")
         rows["op"] = np.concatenate([graph.ops for graph in graphs])
         # An annotation around the whole capture says less than the one around the replay.
-        in_graph = lookup(host.start, rows["annotation"]) >= np.repeat([graph.start for graph in graphs], sizes)
+        in_graph = lookup(host.start, rows["annotation"]) > np.repeat([graph.start for graph in graphs], sizes)
         rows["annotation"] = np.where(in_graph, rows["annotation"], NONE)
 
         forward = lookup(host.forward, rows["op"])

@@ -19,7 +19,7 @@ from tracelens_mcp.engine.trace.steps import step_at
 from tracelens_mcp.engine.trace.tables import HostKind, Interner
 from tracelens_mcp.engine.trace.trace import Trace
 
-Miss = Literal["no_batch", "no_match", "ambiguous"]
+Miss = Literal["no_batch", "no_match", "no_step", "ambiguous"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,12 @@ def match_launches(replay: Trace, shelf: Shelf) -> list[Launch]:
     events, programs, program_of = _replayed(replay)
     serving, matcher = replay.serving_steps(), _Matcher(programs)
     passes = [(step, serving[step] if step >= 0 else None, rows) for step, rows in _launches_by_step(replay, events)]
-    shelf.prepare((batch, len(rows) > 1) for _, batch, rows in passes)
     launches = []
+    if any(serving) and len(shelf.batches) > 1:  # nothing says which size ran outside a server's steps
+        strays = [row for step, _, rows in passes if step < 0 for row in rows if row in events]
+        launches += [Launch(NONE, events[row], "no_step") for row in strays]
+        passes = [each for each in passes if each[0] >= 0]
+    shelf.prepare((batch, len(rows) > 1) for _, batch, rows in passes)
     for step, batch, rows in passes:
         check_cancelled()
         ran, piecewise = tuple(program_of.get(row, NONE) for row in rows), len(rows) > 1

@@ -55,6 +55,7 @@ def _reasons(replay: Trace, launches: Sequence[Launch], batches: Sequence[int]) 
         "differ": "differ from the captured kernel at their place, or could be either of two.",
         "no_match": "are in launches that match no captured graph: the capture is of another model, build or "
         "batch size, or the recording cut them short. Pass the capture from this server's start-up.",
+        "no_step": "were launched outside any step, so their batch size is not known.",
         "ambiguous": "fit several captured graphs with different shapes, and no step annotation gives the batch "
         "size. Pass the one capture file that was replayed.",
         "no_batch": f"have no usable captured graph for their mode and size (steps' tokens: {sizes}; captured "

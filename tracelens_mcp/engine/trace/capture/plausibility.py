@@ -55,6 +55,14 @@ def _could_launch(op: str, kernels: list[str]) -> bool:
     return not (category_of_kernel(op).startswith(_STREAMING) and all(c.startswith(MATRIX_CATEGORIES) for c in ran))
 
 
+def has_other_gemms(work: Sequence[str], graph: Graph) -> bool:
+    """Libraries pick a GEMM's kernel by its shape, so if most differ, so do the shapes of the kernels that do not."""
+    captured = {node.work for node in graph.nodes}
+    gemms = [kernel for kernel in work if category_of_kernel(kernel) == "gemm"]
+    strangers = sum(kernel not in captured for kernel in gemms)
+    return strangers > max(1, len(gemms) / 2)
+
+
 def other_run(replay: Trace, capture: Trace) -> str | None:
     """What shows that the two were not recorded from one server, if anything does."""
     ours, theirs = ({device.name for device in each.metadata.devices if device.name} for each in (replay, capture))
