@@ -11,7 +11,7 @@ from typing import Any
 from tracelens_mcp.synthetic.builder import TraceBuilder
 from tracelens_mcp.synthetic.functional import Functional
 from tracelens_mcp.synthetic.model import Gpt
-from tracelens_mcp.synthetic.operands import Tensor, tensor
+from tracelens_mcp.synthetic.operands import DTYPES, Tensor, tensor
 from tracelens_mcp.synthetic.recipe import Recipe
 from tracelens_mcp.synthetic.records import Span
 
@@ -121,4 +121,5 @@ class _Trainer:
                 with b.op("aten::_fused_adamw_", *[group] * COPIES_OF_WEIGHTS, [], counters, *ADAMW_SCALARS):
                     # It reads all four copies, and writes all but the gradients.
                     moved = group * (2 * COPIES_OF_WEIGHTS - 1)
-                    self.ops.kernels.streaming("multi_tensor_apply_kernel<at::native::FusedAdamMathFunctor>", *moved)
+                    functor = f"at::native::FusedAdamMathFunctor<{DTYPES[dtype].in_ops}, 4>"
+                    self.ops.kernels.streaming(f"multi_tensor_apply_kernel<{functor}>", *moved)

@@ -72,9 +72,10 @@ def _kinds(works: Sequence[Work], adjective: str = "") -> str:
 
 
 def _place(work: Work) -> str:
+    """Backward work is placed at the forward code that it differentiates."""
     module = f" in {shorten(work.module, 80)}" if work.module else ""
-    # A path's end tells most.
-    return module + (f" at {shorten(work.source[::-1], 90)[::-1]}" if work.source else "")
+    source = f" at {shorten(work.source[::-1], 90)[::-1]}" if work.source else ""  # a path's end tells most
+    return module + source + (" (backward pass)" if work.is_backward else "")
 
 
 def _evidence(work: Work) -> list[Evidence]:

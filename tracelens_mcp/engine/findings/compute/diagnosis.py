@@ -17,6 +17,8 @@ class Diagnosis:
     mechanism: str
     """Why such work is slow, for the report's detail."""
     caveat: str | None = None
+    changes_shape: bool = False
+    """Whether the fix does, so that what libraries reach at this shape is no limit to it."""
 
 
 Diagnose = Callable[[Work], Diagnosis | None]

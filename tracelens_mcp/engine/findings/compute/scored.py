@@ -13,7 +13,7 @@ from tracelens_mcp.engine.findings.compute.card import card
 from tracelens_mcp.engine.findings.compute.causes import diagnose, general, layouts, precision
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
 from tracelens_mcp.engine.findings.compute.targets import Target, is_tiny, launch_floor_us, target_for
-from tracelens_mcp.engine.findings.compute.work import Work, open_work
+from tracelens_mcp.engine.findings.compute.work import Work, open_work, summed_by_unit
 from tracelens_mcp.engine.findings.finding import Case, Finding, Saving
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.text import duration
@@ -41,26 +41,24 @@ class _Gap:
 def scored_findings(case: Case) -> Iterator[Finding]:
     if case.arch is None:
         return
-    by_category: dict[str, list[_Gap]] = {}
+    by_category: dict[tuple[str, str], list[_Gap]] = {}
     for gap in _gaps(case, case.arch):
-        by_category.setdefault(gap.work.unit.category, []).append(gap)
+        by_category.setdefault((gap.work.unit.category, gap.kind), []).append(gap)
     for gaps in by_category.values():
-        if _matters(case, gaps):
+        if case.is_worth_scoring(_saving_us(gaps)):
             for diagnosis, alike in _by_cause(gaps):
-                if _matters(case, alike):
+                if case.is_worth_scoring(_saving_us(alike)):
                     yield _finding(alike, diagnosis, case.arch)
 
 
-def _matters(case: Case, gaps: Sequence[_Gap]) -> bool:
-    return case.is_worth_scoring(sum(gap.saving_us for gap in gaps))
+def _saving_us(gaps: Sequence[_Gap]) -> float:
+    return sum(gap.saving_us for gap in gaps)
 
 
 def _gaps(case: Case, arch: Arch) -> Iterator[_Gap]:
     """Against credited time: two kernels that share the GPU at 45% each leave nothing to gain."""
-    workload = workload_of(case.view)
-    computing = workload.unit_of_event >= 0
-    unit_ns = np.bincount(workload.unit_of_event[computing], credited_ns(case.view)[computing], len(workload.units))
-    credited = dict(zip(workload.units, unit_ns.tolist(), strict=True))
+    unit_ns = summed_by_unit(case, credited_ns(case.view))
+    credited = dict(zip(workload_of(case.view).units, unit_ns.tolist(), strict=True))
     for work in open_work(case):
         cost, limit = work.unit.cost, work.limit
         if cost is None or limit is None or cost.model == "generic" or (work.efficiency or 0) > 1:
@@ -76,23 +74,19 @@ def _gaps(case: Case, arch: Arch) -> Iterator[_Gap]:
 def _by_cause(gaps: list[_Gap]) -> list[tuple[Diagnosis, list[_Gap]]]:
     """Each cause with its gaps, the largest first; the diagnosis is that of the first."""
     gaps = sorted(gaps, key=lambda gap: -gap.saving_us)
+    if gaps[0].kind == precision.KIND:
+        return [(precision.fp32_math(gaps[0].work), gaps)]
     diagnosed = [pair for gap in gaps[:MAX_DIAGNOSED] for pair in _diagnosed(gap)]
-    causes: dict[tuple[str, str], tuple[Diagnosis, list[_Gap]]] = {}
+    causes: dict[str, tuple[Diagnosis, list[_Gap]]] = {}
     for diagnosis, gap in sorted(diagnosed, key=lambda pair: -pair[1].saving_us):
-        causes.setdefault((gap.kind, diagnosis.cause), (diagnosis, []))[1].append(gap)
-    for gap in gaps[MAX_DIAGNOSED:]:
-        # A change of ceiling needs no diagnosis, so it has no tail.
-        tail = precision.fp32_math(gap.work) if gap.kind == precision.KIND else general.long_tail(len(gaps))
-        causes.setdefault((gap.kind, tail.cause), (tail, []))[1].append(gap)
-    return list(causes.values())
+        causes.setdefault(diagnosis.cause, (diagnosis, []))[1].append(gap)
+    tail = gaps[MAX_DIAGNOSED:]
+    return [*causes.values(), *([(general.long_tail(len(gaps)), tail)] if tail else [])]
 
 
 def _diagnosed(gap: _Gap) -> Iterator[tuple[Diagnosis, _Gap]]:
     """Layout conversions are a gap of their own, as their fix removes them and speeds up nothing else."""
     work = gap.work
-    if gap.kind == precision.KIND:
-        yield precision.fp32_math(work), gap
-        return
     if conversions := layouts.conversions(work):
         converting = work.launching(layouts.CONVERSION_KERNELS)
         helpers, rest = work.part(converting), work.part(~converting)
@@ -113,23 +107,24 @@ def _finding(gaps: list[_Gap], diagnosis: Diagnosis, arch: Arch) -> Finding:
     return card(
         lead.kind,
         works,
-        replace(diagnosis, caveat=diagnosis.caveat or _caveat(lead, arch)),
+        replace(diagnosis, caveat=diagnosis.caveat or _caveat(lead, diagnosis, arch)),
         method=f"The saving takes each call to {lead.target.share:.0%} of {roofline}, which good kernels of this "
         f"family attain, and the high end to all of it; no call goes under {duration(launch_floor_us(arch))}.",
-        saving=Saving(sum(gap.saving_us for gap in gaps), sum(gap.work.time_us * (1 - gap.best) for gap in gaps)),
+        saving=Saving(_saving_us(gaps), sum(gap.work.time_us * (1 - gap.best) for gap in gaps)),
         remedy=Remedy(np.concatenate([work.events for work in works]), factors),
         more_advice=precision.further_gain(lead.work),
     )
 
 
-def _caveat(gap: _Gap, arch: Arch) -> str | None:
+def _caveat(gap: _Gap, diagnosis: Diagnosis, arch: Arch) -> str | None:
     cost = gap.work.unit.cost
-    if cost is None or gap.kind == precision.KIND or gap.work.is_part:
+    if cost is None or gap.kind == precision.KIND:
         return None
-    predicted_us = predict(cost, arch)
+    predicted_us = None if diagnosis.changes_shape or gap.work.is_part else predict(cost, arch)
     if predicted_us and _OUT_OF_REACH * gap.target.good_us < predicted_us:
+        usual = "no less than it does now" if predicted_us >= gap.work.call_us else duration(predicted_us)
         return (
-            f"The saving assumes {duration(gap.target.good_us)} a call. Library kernels are predicted to take "
-            f"{duration(predicted_us)} at this exact shape, so tuning alone will give less."
+            f"The saving assumes {duration(gap.target.good_us)} a call. At this exact shape a typical library kernel "
+            f"is predicted to take {usual}, so tuning alone will give less."
         )
     return cost.assumptions[0] if cost.assumptions else None

@@ -31,6 +31,8 @@ def _builder(work: Work) -> Callable[[list[Work]], Finding] | None:
     efficiency = work.efficiency
     if efficiency is not None and efficiency > 1:
         return _above_roofline
+    if work.unit.call is None and work.runs(layouts.CONVERSION_KERNELS):
+        return _unmodelled
     if is_tiny(work):
         return _tiny_launches
     if efficiency is None or (work.model == "generic" and efficiency < _STREAMS_WELL):
@@ -55,8 +57,6 @@ def _above_roofline(works: list[Work]) -> Finding:
 
 def _unmodelled(works: list[Work]) -> Finding:
     """Kernel names and grids often show a cause, though they cannot say what its fix is worth."""
-    reason = _why_no_roofline(works[0])
-    method = f"No saving is estimated: {reason}"
     causes: dict[str, tuple[Diagnosis, list[Work]]] = {}
     for work in works[:_DIAGNOSED]:
         if diagnosis := layouts.conversions(work) or precision.fp32_kernel(work) or diagnose(work):
@@ -64,17 +64,19 @@ def _unmodelled(works: list[Work]) -> Finding:
     total_us = sum(work.time_us for work in works)
     for diagnosis, alike in sorted(causes.values(), key=lambda pair: -sum(work.time_us for work in pair[1])):
         if (share := sum(work.time_us for work in alike) / total_us) >= _TELLING_SHARE:
+            method = f"No saving is estimated: {_why_no_roofline(alike[0])}"
             extent = f" Work with this cause is {percent(100 * share)} of the finding's time." if share < 0.99 else ""
             ordered = alike + [work for work in works if work not in alike]
             return card("unmodelled", ordered, replace(diagnosis, caveat=method + extent), method=method)
-    return card("unmodelled", works, general.no_roofline(works[0], reason), method=method)
+    reason = _why_no_roofline(works[0])
+    return card("unmodelled", works, general.no_roofline(works[0], reason), method=f"No saving is estimated: {reason}")
 
 
 def _why_no_roofline(work: Work) -> str:
     cost, arch = work.unit.cost, work.case.arch
-    if cost is None and work.unit.call is None and work.case.view.gpu.in_graph[work.typical_event]:
+    if work.is_bare_replay:
         return "these kernels were replayed from a graph. Profile the graph's capture, and pass it as `capture`."
-    if cost is None and work.unit.call is None:
+    if work.unit.call is None:
         return (
             "these kernels have no op, so no shapes. Record with torch.profiler, CPU activity and record_shapes=True."
         )

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tracelens_mcp.engine.analyses.least_time import limit_of
-from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_module, by_source
+from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, Labelling, by_module, by_source
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of
 from tracelens_mcp.engine.findings.finding import Case
 from tracelens_mcp.engine.kernel.capture_commands import Vendor
 from tracelens_mcp.engine.text import shorten
-from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
 from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.tables import GpuKind
 
@@ -103,6 +103,10 @@ class Work:
         view = self.case.view
         return named(view.trace.names, view.gpu.name[self.events], re.compile(pattern).search)
 
+    def share_of(self, pattern: str) -> float:
+        """Of its time, in kernels whose name matches."""
+        return self.case.unclaimed_us(self.events[self.launching(pattern)]) / self.time_us
+
     @cached_property
     def kernels_per_call(self) -> float:
         launched = np.count_nonzero(self.case.view.gpu.kind[self.unit.events] == GpuKind.KERNEL)
@@ -140,11 +144,25 @@ class Work:
 
     @cached_property
     def source(self) -> str | None:
-        return _known(by_source(self.case.view).label(self.typical_event))
+        return self._place(by_source(self.case.view))
 
     @cached_property
     def module(self) -> str | None:
-        return _known(by_module(self.case.view).label(self.typical_event))
+        return self._place(by_module(self.case.view))
+
+    @property
+    def is_bare_replay(self) -> bool:
+        """Replayed from a graph whose capture was not given."""
+        return self.unit.call is None and bool(self.case.view.gpu.in_graph[self.typical_event])
+
+    def _place(self, labelling: Labelling) -> str | None:
+        """The code around a replay says nothing about one kernel in it."""
+        label = labelling.label(self.typical_event)
+        return None if label == UNATTRIBUTED or self.is_bare_replay else label
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.case.view.gpu.backward[self.typical_event])
 
     @property
     def name(self) -> str:
@@ -153,18 +171,24 @@ class Work:
     @property
     def label(self) -> str:
         """The op and its leading shapes."""
-        shapes = ", ".join(list(dict.fromkeys(self.shapes))[:3])
+        telling = [shape for shape in dict.fromkeys(self.shapes) if not shape.startswith(("() ", "(0) "))]
+        shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention") else 3])
         return f"{self.name} {shorten(shapes, 75)}".rstrip()
 
 
 def open_work(case: Case) -> list[Work]:
     """Every unit with unclaimed time, the most first."""
-    workload = workload_of(case.view)
-    computing = workload.unit_of_event >= 0
-    unclaimed_ns = np.bincount(workload.unit_of_event[computing], case.unclaimed_ns[computing], len(workload.units))
+    workload, unclaimed_ns = workload_of(case.view), summed_by_unit(case, case.unclaimed_ns)
     order = np.argsort(-unclaimed_ns, kind="stable")[: np.count_nonzero(unclaimed_ns > 0)]
     times_us = (unclaimed_ns[order] / 1000).tolist()
     return [Work(case, workload.units[unit], time_us) for unit, time_us in zip(order.tolist(), times_us, strict=True)]
+
+
+def summed_by_unit(case: Case, values: Floats) -> Floats:
+    """A value for each event, summed for each unit of the workload."""
+    workload = workload_of(case.view)
+    computing = workload.unit_of_event >= 0
+    return np.bincount(workload.unit_of_event[computing], values[computing], len(workload.units)).astype(np.float64)
 
 
 def kernel_label(kernel: str) -> str:
@@ -172,5 +196,6 @@ def kernel_label(kernel: str) -> str:
     return shorten(_NAMESPACES.sub("", kernel), 60)
 
 
-def _known(label: str) -> str | None:
-    return None if label == UNATTRIBUTED else label
+def function_name(kernel: str) -> str:
+    """Without namespaces, template arguments and parameters."""
+    return re.split(r"[<(]", kernel_label(kernel))[0].rpartition("::")[2]

@@ -7,6 +7,7 @@ from tracelens_mcp.engine.findings.compute.causes import (
     gemm,
     general,
     norms,
+    paged_attention,
     streaming,
 )
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
@@ -15,6 +16,7 @@ from tracelens_mcp.engine.findings.compute.work import Work
 _BY_CATEGORY: tuple[tuple[tuple[str, ...], tuple[Diagnose, ...]], ...] = (
     (("gemm",), gemm.CAUSES),
     (("sdpa",), attention.CAUSES),
+    (("inferenceattention",), paged_attention.CAUSES),
     (("conv",), convolution.CAUSES),
     (("moe_fused", "moe_unfused", "groupedgemm"), experts.CAUSES),
     (("norm", "rmsnorm", "softmax", "reduce"), norms.CAUSES),

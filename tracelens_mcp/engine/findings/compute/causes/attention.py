@@ -41,6 +41,7 @@ def too_few_blocks(work: Work) -> Diagnosis | None:
         f"{plural(work.blocks or tiles, 'block')} for {work.all_compute_units}.",
         f"batch about {ceil(work.compute_units / max(work.blocks or tiles, 1))} times as many sequences{keys}.",
         "A block takes one tile of one head's queries, and walks through all the keys alone.",
+        changes_shape=True,
     )
 
 
@@ -96,7 +97,7 @@ def narrow_heads(work: Work) -> Diagnosis | None:
     mask = ", and a causal mask wastes half of each tile on the diagonal" if sizes["causal"] else ""
     return Diagnosis(
         "narrow heads, where the softmax outweighs the products",
-        f"With heads of {sizes['dqk']} and {plural(_keys(work), 'key')}, each exponential has few FLOPs{mask}.",
+        f"With heads of {sizes['dqk']} and {plural(_keys(work), 'key')}, the softmax is much of the work{mask}.",
         f"if the architecture is yours to choose, use {max(sizes['Hq'] * sizes['dqk'] // 128, 1)} heads of 128; "
         f"otherwise {_other_backend(work)}.",
         "The softmax runs on the vector units and costs the same for each score, whatever the head size.",

@@ -3,7 +3,7 @@
 import re
 
 from tracelens_mcp.engine.analyses.estimate import Product, Tiling, misaligned
-from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, tune_gemms
+from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, half_precision, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import plural, size
@@ -13,6 +13,7 @@ _STREAM_K = r"_SK[1-9]|(?i:stream_?k)"  # these share the last wave's work out e
 _SMALL = 32
 _FEW_ROWS = 256
 _NARROW = 128
+_STREAMED_BYTES = 8_000_000  # with less, a kernel is over before bandwidth matters
 _LONG_K = 8  # times the output's longer side
 
 
@@ -27,6 +28,7 @@ def small_matrices(work: Work) -> Diagnosis | None:
         f"write it as a broadcast multiply and a sum and {compile_it(work)}; if it is attention, call "
         "scaled_dot_product_attention.",
         "A GEMM kernel gives each matrix at least one whole tile, and computes the padding too.",
+        changes_shape=True,
     )
 
 
@@ -46,6 +48,7 @@ def just_past_a_tile(work: Work) -> Diagnosis | None:
         f"cut {' and '.join(f'{name} to {n - over}' for name, (n, over) in past.items())} if the model allows; "
         f"otherwise pad to a multiple of 64 and {tune_gemms(work)}.",
         "A tile that holds one row of output takes as long as a full one.",
+        changes_shape=True,
     )
 
 
@@ -63,6 +66,7 @@ def unaligned(work: Work) -> Diagnosis | None:
         f"pad {' and '.join(f'{name} to {to}' for name, to in padded.items())}, or on to a multiple of 64, and "
         "slice the result.",
         "The fastest kernels load 16 bytes at a time, and need every row to start on such a boundary.",
+        changes_shape=True,
     )
 
 
@@ -70,7 +74,7 @@ def reading_weights(work: Work) -> Diagnosis | None:
     product, cost = _product(work), work.unit.cost
     if product is None or cost is None or not work.is_memory_bound or product.batch > 1 or product.m > _FEW_ROWS:
         return None
-    if (weights := work.sizes["weight_bytes"]) < 0.7 * cost.bytes:
+    if (weights := work.sizes["weight_bytes"]) < max(0.7 * cost.bytes, _STREAMED_BYTES):
         return None
     shorter = ", or store the weight in FP8 or INT4" if weights >= 2 * product.n * product.k else ""
     return Diagnosis(
@@ -86,7 +90,7 @@ def skinny(work: Work) -> Diagnosis | None:
     product, cost = _product(work), work.unit.cost
     if product is None or cost is None or not work.is_memory_bound or min(product[1:]) > _NARROW:
         return None
-    if _has_long_k(product) and too_few_tiles(work):
+    if cost.bytes < _STREAMED_BYTES or too_few_tiles(work):
         return None
     narrow = " and ".join(f"{name}={n}" for name, n in zip("MNK", product[1:], strict=True) if n <= _NARROW)
     return Diagnosis(
@@ -104,6 +108,7 @@ def too_few_tiles(work: Work) -> Diagnosis | None:
     busy = work.blocks or (tiling.tiles if tiling else None)
     if product is None or busy is None or units is None or busy > 0.6 * units:
         return None
+    is_split = work.blocks is None and any("PostGSU" in kernel or "splitK" in kernel for kernel in work.kernels)
     made = plural(busy, "block") if work.blocks or tiling is None else f"{plural(busy, 'tile')} of {_tile(tiling)}"
     why = f"Its {product.m}×{product.n} output makes only {made} for {work.all_compute_units}"
     mechanism = "One compute unit works on each tile, so the others have nothing to do."
@@ -113,7 +118,7 @@ def too_few_tiles(work: Work) -> Diagnosis | None:
     parts = 2 ** max(min(units // busy, product.k // 512).bit_length() - 1, 1)
     return Diagnosis(
         "a small output and a long K leave too few tiles",
-        f"{why}, while K={product.k:,}.",
+        f"{why}, while K={product.k:,}." + " The kernel splits K, but the rate shows that it is not enough." * is_split,
         f"split K about {parts} ways: {tune_gemms(work)}, or reshape it into a bmm of {parts} slices and sum them.",
         f"{mechanism} Splitting K gives each a slice, at the price of one small sum.",
     )
@@ -135,6 +140,17 @@ def partial_wave(work: Work) -> Diagnosis | None:
     )
 
 
+def transposed_tf32(work: Work) -> Diagnosis | None:
+    if not work.runs(r"^sm90_xmma_gemm_\w*tf32\w*_nt_"):
+        return None
+    return Diagnosis(
+        "TF32 operands in the layout that Hopper must transpose",
+        "Neither operand is contiguous along K, as in a weight's gradient.",
+        f"{half_precision(work)}, as 16-bit operands are read in either layout.",
+        "Hopper's matrix instructions take TF32 only with K innermost, so the kernel transposes each tile first.",
+    )
+
+
 def little_work(work: Work) -> Diagnosis | None:
     product = _product(work)
     if product is None or work.limit is None or work.limit.time_ns > 10_000:
@@ -149,8 +165,18 @@ def little_work(work: Work) -> Diagnosis | None:
 
 CAUSES: tuple[Diagnose, ...] = (
     *(small_matrices, just_past_a_tile, unaligned, reading_weights),
-    *(skinny, too_few_tiles, partial_wave, little_work),
+    *(skinny, too_few_tiles, partial_wave, transposed_tf32, little_work),
 )
+
+
+def tiles_in_words(work: Work) -> str | None:
+    tiling = _tiling(work)
+    if tiling is None or tiling.tile_fill * tiling.wave_fill < 0.7:
+        return None
+    return (
+        f"Its {tiling.tiles:,} tiles of {_tile(tiling)} are {tiling.tile_fill:.0%} full and fill "
+        f"{tiling.wave_fill:.0%} of {plural(tiling.waves, 'wave')} on {work.all_compute_units}"
+    )
 
 
 def _product(work: Work) -> Product | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tracelens_mcp.engine.findings.compute.causes import gemm
 from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, is_xla, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
@@ -51,12 +52,13 @@ CAUSES: tuple[Diagnose, ...] = (math_attention, beside_collectives)
 
 def no_evident_cause(work: Work) -> Diagnosis:
     category = work.unit.category
-    capture = f"capture the counters of {kernel_label(work.kernel)} with this finding's command"
+    capture = f"capture the counters of {kernel_label(work.kernel)} with the command in this finding's detail"
     tuning = tune_gemms(work) if category == "gemm" else tune_convolutions(work) if category[:4] == "conv" else None
     moved = f" It has to move {size(work.unit.cost.bytes)}." if work.unit.cost and work.is_memory_bound else ""
+    seen = gemm.tiles_in_words(work) if category == "gemm" else None
     return Diagnosis(
-        "below the roofline, with no cause in its shapes",
-        f"Its sizes, layout and grid show no cause.{moved}",
+        "below the roofline, with no cause evident in the trace",
+        f"{seen}, so its shape does not explain that." if seen else f"Its shapes and grid show no cause.{moved}",
         f"{tuning}. If that gains nothing, {capture}." if tuning else f"{capture}.",
         "What remains is inside the kernel or outside the trace: occupancy, cache misses, or a lowered clock.",
     )
@@ -127,7 +129,7 @@ def no_roofline(work: Work, reason: str) -> Diagnosis:
     return Diagnosis(
         "much time with no roofline",
         f"{kernel}Whether that is slow cannot be told from this trace.",
-        f"{reason} Or measure the kernel itself with its counters (this finding's command).",
+        f"{reason} Or measure the kernel itself with the capture command in this finding's detail.",
         "A roofline needs the op's FLOPs and bytes, and the GPU's ceilings.",
     )
 

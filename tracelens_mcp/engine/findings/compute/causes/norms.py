@@ -7,7 +7,7 @@ from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.findings.compute.causes import streaming
 from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import duration, percent, plural
 
 _NATIVE_BATCH_NORM = r"batch_norm_(collect_statistics|backward|backward_reduce|transform_input)_kernel"
@@ -34,7 +34,7 @@ def channels_first_batch_norm(work: Work) -> Diagnosis | None:
         return None
     return Diagnosis(
         "batch norm on channels-first tensors",
-        f"It ran on the NCHW kernel {kernel_label(work.kernel).partition('<')[0]}{_one_block_a_channel(work)}.",
+        f"It ran on the NCHW kernel {function_name(work.kernel)}{_one_block_a_channel(work)}.",
         f"{channels_last(work)}.",
         "The NCHW kernel sums each channel in a single block. The NHWC kernels spread a channel over the whole GPU.",
         _two_passes(work),
@@ -56,7 +56,7 @@ def batch_statistics(work: Work) -> Diagnosis | None:
 def parameter_gradients(work: Work) -> Diagnosis | None:
     if not any("GammaBeta" in kernel for kernel in work.kernels):
         return None
-    share = work.case.unclaimed_us(work.events[work.launching("GammaBeta")]) / work.time_us
+    share = work.share_of("GammaBeta")
     if share < 0.25:
         return None
     return Diagnosis(
@@ -100,7 +100,7 @@ def outer_reduction(work: Work) -> Diagnosis | None:
         return None
     if len(x.dims) - 1 in {dim % len(x.dims) for dim in dims}:
         return None
-    bias = " (as a bias's gradient does)" if work.case.view.gpu.backward[work.typical_event] else ""
+    bias = " (as a bias's gradient does)" if work.is_backward else ""
     return Diagnosis(
         "a reduction across rows",
         f"It reduces dimension {', '.join(map(str, dims))} and keeps the contiguous one{bias}.",

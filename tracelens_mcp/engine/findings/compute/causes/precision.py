@@ -84,5 +84,5 @@ def _tf32_switch(work: Work) -> str:
         return 'jax.default_matmul_precision("tensorfloat32")'
     if work.unit.category.startswith("conv"):
         return "torch.backends.cudnn.allow_tf32 = True"
-    rocm = " and HIPBLASLT_ALLOW_TF32=1" if work.vendor == "amd" else ""
+    rocm = " (older ROCm builds also need HIPBLASLT_ALLOW_TF32=1)" if work.vendor == "amd" else ""
     return f'torch.set_float32_matmul_precision("high"){rocm}'

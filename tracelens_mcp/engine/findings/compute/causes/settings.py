@@ -36,5 +36,9 @@ def compile_it(work: Work) -> str:
 def channels_last(work: Work) -> str:
     if is_xla(work):
         return "keep activations in NHWC throughout"
+    is_norm = work.unit.category.startswith("norm")
     is_volume = any(len(operand.dims) == 5 for operand in work.operands[:2])
-    return f"convert the model and its input with .to(memory_format=torch.channels_last{'_3d' if is_volume else ''})"
+    layout = "channels_last_3d" if is_volume else "channels_last"
+    switches = "PYTORCH_MIOPEN_SUGGEST_NHWC=1" + " PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM=1" * is_norm
+    rocm = f" (with {switches})" if work.vendor == "amd" else ""
+    return f"convert the model and its input with .to(memory_format=torch.{layout}){rocm}"

@@ -2,10 +2,11 @@
 
 from math import prod
 
+from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.costs.operands import Operand
 from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import plural, size
 
 _INDEXED_KERNEL = r"(?<![a-z_])elementwise_kernel(_manual_unroll)?<\d+, ?\d+"
@@ -18,13 +19,14 @@ _NOT_VECTORISED = (
 
 def cast(work: Work) -> Diagnosis | None:
     target, source = work.operands.at(0), work.operands.at(1)
-    if work.unit.name != "aten::copy_" or not source.dtype or source.dtype == target.dtype:
+    if work.unit.name != "aten::copy_" or not source.dtype or not target.dtype or source.dtype == target.dtype:
         return None
+    shorter = min(source.type, target.type, key=SIZES.__getitem__)
     return Diagnosis(
         "dtype casts",
         f"It only casts {source.dtype} to {target.dtype}.",
-        f"make the tensor in {target.dtype} to begin with, or {compile_it(work)}, which folds the cast into the "
-        "kernel beside it.",
+        f"{compile_it(work)}, which folds the cast into the kernel beside it, or keep the tensor in {shorter} on "
+        "both sides if accuracy allows.",
         "A cast on its own is a full read and write that computes nothing.",
     )
 
@@ -50,12 +52,16 @@ def concatenation(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "concatenation",
         f"It only copies {plural(len(parts), 'tensor') if parts else 'tensors'} into one{views}.",
-        f"have the producers write into slices of one buffer, or {compile_it(work)}, which does so.",
+        f"it is the gradient of a split or an unbind: {compile_it(work)}, which writes the parts in place."
+        if work.is_backward
+        else f"have the producers write into slices of one buffer, or {compile_it(work)}, which does so.",
         "A concatenation computes nothing, and its general kernel works out an address for every element.",
     )
 
 
 def strided(work: Work) -> Diagnosis | None:
+    if work.library != "ATen" or work.runs("vectorized"):
+        return None
     loose = next((operand for operand in work.operands.tensors if not _is_dense(operand)), None)
     orders = {operand.strides for operand in work.operands.tensors if operand.dims == work.operands.at(0).dims}
     if loose is None and len(orders) > 1 and work.runs(_INDEXED_KERNEL):
@@ -119,15 +125,25 @@ def sorted_scatter(work: Work) -> Diagnosis | None:
     )
 
 
-def scattered_access(work: Work) -> Diagnosis | None:
-    if work.unit.category not in ("indexing", "embedding") or work.limit is None:
+def embedding_gradient(work: Work) -> Diagnosis | None:
+    if work.model != "embedding" or not work.sizes.get("backward"):
         return None
-    table = max(work.operands.tensors, key=lambda operand: operand.bytes, default=None)
-    if table is None or not table.dims:
+    return Diagnosis(
+        "a dense embedding gradient, made by sorting",
+        f"It sorts {work.operands.at(1).numel:,} indices and sums their rows in {work.kernels_per_call:.0f} kernels, "
+        f"into a {size(work.sizes['output_bytes'])} gradient.",
+        f"{compile_it(work)}, which adds the rows in one kernel; for a very large table, pass sparse=True.",
+        "Sorting makes the sum repeatable, and takes many short kernels.",
+    )
+
+
+def scattered_access(work: Work) -> Diagnosis | None:
+    table = work.operands.at(0)
+    if work.unit.category not in ("indexing", "embedding") or not work.unit.name.startswith("aten::") or not table.dims:
         return None
     return Diagnosis(
         "scattered reads and writes",
-        f"It follows indices into {size(table.bytes)}, whose innermost dimension is {table.dims[-1]} long.",
+        f"It follows indices into a {table.dims} tensor of {size(table.bytes)}.",
         "sort and deduplicate the indices, and move whole rows (index_select, index_add_), not single elements.",
         "Memory is fetched in whole cache lines, and writes to a repeated index wait for each other.",
         "The roofline assumes sequential access, which random indices cannot reach.",
@@ -175,8 +191,7 @@ def pooling(work: Work) -> Diagnosis | None:
     layout = f"{channels_last(work)}, or " if work.runs("_nchw") else ""
     return Diagnosis(
         "max pooling with 64-bit indices",
-        f"{kernel_label(work.kernel).partition('<')[0]} visits each window element by element, with an int64 index "
-        "for every output.",
+        f"{function_name(work.kernel)} visits each window element by element, with an int64 index for every output.",
         f"{layout}{compile_it(work)}, which keeps 8-bit offsets and fuses it with the activation.",
         "Overlapping windows read each element several times, in loads that are not vectorised.",
     )
@@ -206,14 +221,15 @@ def dense_but_slow(work: Work) -> Diagnosis | None:
         "poor bandwidth on large dense tensors",
         f"It moves {size(cost.bytes)} with the vectorised kernel, so neither layout nor size explains that.",
         "time it alone (export with format replay) to rule out a shared or throttled GPU, then capture its counters "
-        f"with this finding's command.{shorter}",
+        f"with the command in this finding's detail.{shorter}",
         "A dense elementwise kernel is normally limited by memory alone. What else can slow it is costly arithmetic, "
         "a lowered clock, or another process on the GPU.",
     )
 
 
 CAUSES: tuple[Diagnose, ...] = (
-    *(cast, layout_copy, concatenation, sorted_scatter, scattered_access, tensor_lists, generated_kernel, pooling),
+    *(cast, layout_copy, concatenation, sorted_scatter, embedding_gradient, scattered_access),
+    *(tensor_lists, generated_kernel, pooling),
     *(mixed_types, strided, broadcast, indexed_kernel, little_data, dense_but_slow),
 )
 

@@ -1,0 +1,44 @@
+import pytest
+
+from tests.engine.findings.compute.programs import CUBE, CUBE_US, product, repeated
+from tracelens_mcp.synthetic import TraceBuilder, tensor
+
+
+def bare(kernel, us, gpu="H100"):
+    b = TraceBuilder(gpu=gpu)
+    b.kernel(kernel, us)
+    return b
+
+
+def replayed():
+    b = TraceBuilder(gpu="H100")
+    b.graph_launch([("nvjet_tst_64x64", 100)])
+    return b
+
+
+@pytest.mark.parametrize(
+    ("builder", "kind", "says"),
+    [
+        (repeated("aten::relu", [tensor([1000])], "relu_kernel", 2), "tiny_launches", "launch fewer kernels"),
+        (repeated("aten::mm", CUBE, "gemm", CUBE_US / 1.05), "above_roofline", "within the published peak"),
+        (repeated("aten::mm", CUBE, "gemm", CUBE_US / 5), "above_roofline", "check that the GPU is MI300X"),
+        (repeated("aten::mm", [], "gemm", 500), "unmodelled", "record_shapes=True"),
+        (repeated("aten::mm", CUBE, "gemm", 500, gpu=None), "unmodelled", "Pass `arch`"),
+        (repeated("my::op", CUBE, "my_kernel", 500), "unmodelled", "only the bytes"),
+        (repeated("aten::mm", product(4096, 4096, 4096, "fp32"), "gemm", 950), "fp32_math", "torch.bfloat16"),
+        (replayed(), "unmodelled", "pass it as `capture`"),
+        (bare("ampere_sgemm_128x64_nn", 100), "unmodelled", "allow TF32"),
+        (bare("batched_transpose_32x32_half", 5, "MI300X"), "unmodelled", "channels_last"),
+    ],
+)
+def test_work_with_no_honest_saving_says_why(findings_of, builder, kind, says):
+    [found] = findings_of(builder)
+    assert (found.kind, found.saving, found.remedy) == (kind, None, None)
+    assert says in f"{found.insight} {found.action}"
+
+
+@pytest.mark.parametrize(("us", "kinds"), [(40, []), (60, ["unmodelled"])])
+def test_it_is_reported_from_a_twentieth_of_the_time(findings_of, us, kinds):
+    b = repeated("aten::mm", CUBE, "gemm", 230)
+    b.kernel("mystery", us)
+    assert [found.kind for found in findings_of(b)] == kinds
