@@ -38,11 +38,12 @@ class Layer:
     tree can step past the span wanted. Searching among spans of one kind cannot.
     """
 
-    def __init__(self, host: HostSpans, chosen: Mask) -> None:
+    def __init__(self, host: HostSpans, chosen: Mask, parent: Ints | None = None) -> None:
+        """`parent`, as positions among the chosen, saves working it out again."""
         self._host = host
         self.rows = np.flatnonzero(chosen)
         self._thread, self._start, self._end = host.thread[self.rows], host.start[self.rows], host.end[self.rows]
-        self._parent = parents(self._thread, self._end)
+        self._parent = parents(self._thread, self._end) if parent is None else parent
 
     def enclosing(self, thread: Ints, start: Ints, end: Ints) -> Ints:
         """The row of the innermost span that covers each interval, else NONE."""

@@ -50,7 +50,7 @@ def span_name(trace: Trace, row: int) -> str:
 
 def spans_during(trace: Trace, thread: Ints, start: Ints, end: Ints) -> Ints:
     """The innermost span around the middle half of each interval: on the given thread, else on the main one."""
-    margin, layer = (end - start) // 4, trace.layer(*HostKind)
+    margin, layer = (end - start) // 4, _all_spans(trace)
     found = layer.enclosing(thread, start + margin, end - margin)
     for other in launching_threads(trace)[:1]:
         lost = np.flatnonzero(found < 0)
@@ -93,6 +93,11 @@ def busiest_sites(trace: Trace, during: Intervals, count: int = 3) -> list[tuple
 def source_frames(trace: Trace) -> Layer:
     host = trace.host
     return Layer(host, (host.kind == HostKind.FRAME) & named(trace.names, host.name, is_source_frame))
+
+
+@memoised
+def _all_spans(trace: Trace) -> Layer:
+    return Layer(trace.host, np.ones(len(trace.host), np.bool_), trace.host.parent)
 
 
 @memoised

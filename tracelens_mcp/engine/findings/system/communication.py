@@ -9,7 +9,7 @@ from tracelens_mcp.engine.analyses.collectives.kinds import UNKNOWN
 from tracelens_mcp.engine.analyses.collectives.table import collectives_of
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, timeline_of
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import matters, metrics, of_total, saving_of, shares, shorter_events
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shares, shorter_events
 from tracelens_mcp.engine.text import duration, percent, plural, shorten, size
 from tracelens_mcp.engine.trace.columns import Ints
 
@@ -31,14 +31,14 @@ _ANY = "Issue it asynchronously on its own stream, and wait only where its resul
 def exposed_communication(case: Case) -> Iterator[Finding]:
     view = case.view
     events = np.flatnonzero(view.gpu.communication & (case.unclaimed_ns > 0))
-    if not matters(case, time_us := case.unclaimed_us(events)):
+    if not case.is_worth_scoring(time_us := case.unclaimed_us(events)):
         return
     timeline, whole = timeline_of(view), breakdown_of(view)
     free_compute_us = (timeline.computation - timeline.communication).total / 1000
     kinds, moved = _kinds(case, events)
     hidden = percent(100 * (1 - whole.exposed_comm_us / whole.total_comm_us))
     # With next to no computation left to hide behind, only less traffic helps, and nothing says how much less.
-    saving = saving_of(min(time_us, free_compute_us), OVERLAP_SHARE) if matters(case, free_compute_us) else None
+    saving = saving_of(min(time_us, free_compute_us), OVERLAP_SHARE) if case.is_worth_scoring(free_compute_us) else None
     yield Finding(
         tier="system",
         kind="exposed_communication",
@@ -49,7 +49,7 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
         action=_action(case, events, kinds[0][0], outlasts_compute=time_us > free_compute_us),
         time_us=time_us,
         saving=saving,
-        evidence=[Evidence("timeline_breakdown"), Evidence("top_ops", {"by": "kernel", "category": "communication"})],
+        evidence=[Evidence("timeline_breakdown"), Evidence("collective_report")],
         identification="Time in which a collective ran and no compute kernel did, less what earlier findings took.",
         data=metrics(
             ("Exposed communication", of_total(case, time_us)),

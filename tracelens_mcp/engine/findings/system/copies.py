@@ -7,7 +7,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.launches.copies import copy_bytes, copy_row
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import matters, metrics, of_total, saving_of, shorter_events
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shorter_events
 from tracelens_mcp.engine.text import duration, plural, size
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.tables import Direction
@@ -27,7 +27,7 @@ def exposed_copies(case: Case) -> Iterator[Finding]:
     room_us = breakdown_of(view).computation_us
     for direction in (*_LINKS, Direction.DEVICE_TO_DEVICE):
         events = np.flatnonzero(view.copies & (view.gpu.direction == direction) & (case.unclaimed_ns > 0))
-        if matters(case, case.unclaimed_us(events)):
+        if case.is_worth_scoring(case.unclaimed_us(events)):
             yield (finding := _finding(case, events, direction, room_us))
             room_us -= finding.saving.high_us if finding.saving else 0
 
@@ -38,7 +38,7 @@ def _finding(case: Case, events: Ints, direction: Direction, room_us: float) -> 
     moved, where = copy_bytes(case.view, events), " in ".join(filter(None, (copies.op, copies.source)))
     rate = None if copies.gb_per_s is None else f"{copies.gb_per_s:.1f} GB/s"
     # A copy within the device needs the memory bandwidth that kernels do, so it cannot be hidden, only removed.
-    can_hide = direction in _LINKS and matters(case, room_us)
+    can_hide = direction in _LINKS and case.is_worth_scoring(room_us)
     saving = saving_of(min(time_us, room_us), OVERLAP_SHARE) if can_hide else None
     pin = " The host memory is pageable: pin it first, or the copy cannot be asynchronous." if copies.pageable else ""
     return Finding(

@@ -7,7 +7,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.memory import capacity_used_pct
 from tracelens_mcp.engine.analyses.recompute import recompute_rows, recomputed
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import matters, metrics, of_total, saving_of, shorter_events
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shorter_events
 from tracelens_mcp.engine.results.base import Page
 from tracelens_mcp.engine.text import duration, percent
 
@@ -18,7 +18,7 @@ NO_ROOM_PCT = 85
 def recompute(case: Case) -> Iterator[Finding]:
     view = case.view
     events = np.flatnonzero(recomputed(view) & (case.unclaimed_ns > 0))
-    if not matters(case, time_us := case.unclaimed_us(events)):
+    if not case.is_worth_scoring(time_us := case.unclaimed_us(events)):
         return
     whole_us, used = int(view.durations[recomputed(view)].sum()) / 1000, capacity_used_pct(view)
     rows = recompute_rows(view, Page(3))[0]

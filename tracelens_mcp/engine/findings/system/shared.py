@@ -7,7 +7,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.idle_gaps.summary import PYTHON_OVERHEAD, slowed_by_profiler
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, DataTable, Saving
+from tracelens_mcp.engine.findings.finding import Case, DataTable, Saving
 from tracelens_mcp.engine.results.idle_gaps import Cause
 from tracelens_mcp.engine.text import duration, percent
 from tracelens_mcp.engine.trace.columns import Ints
@@ -19,14 +19,10 @@ Metric = tuple[str, object]
 def unclaimed_idle(case: Case, cause: Cause) -> Intervals | None:
     """None where too little is left for a finding."""
     idle = idle_by_cause(case.view).get(cause)
-    if idle is None or not matters(case, idle.total / 1000):
+    if idle is None or not case.is_worth_scoring(idle.total / 1000):
         return None
     left = idle & case.unclaimed_idle
-    return left if matters(case, left.total / 1000) else None
-
-
-def matters(case: Case, time_us: float) -> bool:
-    return case.share_pct(time_us) >= SCORE_FLOOR_PCT
+    return left if case.is_worth_scoring(left.total / 1000) else None
 
 
 def of_total(case: Case, time_us: float) -> str:

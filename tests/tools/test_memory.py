@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.synthetic import TraceBuilder
+
+
+@pytest.fixture
+def memory(ask, tmp_path):
+    return lambda builder, **arguments: ask("memory", trace=builder.write(tmp_path / "t.json"), **arguments).result
+
+
+def test_the_holders_sum_to_the_peak(memory):
+    b = TraceBuilder(op_us=1)
+    b.preallocate(1000)
+    with b.op("aten::relu"):
+        b.free(b.allocate(2500))
+    for layer in range(2):
+        with b.module(f"Linear_{layer}"), b.op("aten::linear"), b.op("aten::empty"):
+            last = b.allocate(1500)
+    b.free(last)
+    b.kernel("k", 10)
+    result = memory(b, plot=True)
+    assert (result.start_allocated_bytes, result.peak_allocated_bytes, result.end_allocated_bytes) == (1000, 4000, 2500)
+    rows = [(row.name, row.module, row.count, row.size_bytes) for row in result.rows]
+    assert rows == [("aten::linear", "Linear", 2, 3000), ("allocated before recording", None, None, 1000)]
+    assert Path(result.plot_path).read_bytes().startswith(b"\x89PNG")
+
+
+def leaking():
+    b = TraceBuilder(op_us=1)
+    for step in range(4):
+        with b.step(step):
+            b.allocate(300)
+            b.kernel("k", 1)
+    return b
+
+
+def test_growth_in_every_step_is_warned_about(memory):
+    result = memory(leaking())
+    assert (result.growth_per_step_bytes, result.peak_step) == (300, 3)
+    assert "memory_grows" in [notice.code for notice in result.warnings]
+
+
+def test_a_step_has_its_own_peak(memory):
+    assert memory(leaking(), step=1).peak_allocated_bytes == 600
+
+
+def test_each_gpu_has_its_own_memory(memory):
+    b = TraceBuilder(visible_devices=2)
+    for device, size in enumerate((100, 700)):
+        b.allocate(size, device=device)
+        b.kernel("k", 10, device=device)
+    assert [memory(b, device=device).peak_allocated_bytes for device in (0, 1)] == [100, 700]
+
+
+def test_a_trace_without_memory_events_is_told_how_to_record_them(memory):
+    b = TraceBuilder()
+    b.kernel("k", 10)
+    with pytest.raises(TraceLensError, match=r"not_available.*profile_memory"):
+        memory(b)

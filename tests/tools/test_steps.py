@@ -1,0 +1,109 @@
+import pytest
+
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.synthetic import TraceBuilder, tensor
+
+SIDE = 4096
+H100_BF16_TFLOPS = 989
+
+
+@pytest.fixture
+def steps(ask, tmp_path):
+    return lambda builder, **arguments: ask("steps", trace=builder.write(tmp_path / "t.json"), **arguments).result
+
+
+def training(kernel_us, **settings):
+    b = TraceBuilder(**settings)
+    for number, us in enumerate(kernel_us):
+        with b.step(number):
+            if us:
+                b.kernel("k", us)
+                b.stream_synchronize()
+    return b
+
+
+def serving(batches):
+    b = TraceBuilder()
+    for prefills, decodes in batches:
+        with b.annotation(f"execute_context_{prefills}({100 * prefills})_generation_{decodes}({decodes})"):
+            b.kernel("k", 4995 if prefills else 895)
+            b.stream_synchronize()
+        b.work(100)
+    return b
+
+
+def test_a_step_lasts_until_its_gpu_work_ends(steps):
+    b = TraceBuilder()
+    for number in range(2):
+        with b.step(number):
+            b.work(20)
+            b.kernel("k", 100)  # 25..125, then 125..225
+    rows = [(r.duration_us, r.host_us, r.busy_us, r.outside_span_us) for r in steps(b).rows]
+    assert rows == [(125, 25, 100, 25), (100, 25, 100, 0)]
+
+
+def test_states_tell_warm_up_outliers_and_cut_steps_apart(steps):
+    result = steps(training([900, 100, 100, 300, 100, 0]))
+    assert [row.state for row in result.rows] == ["warm_up", "steady", "steady", "outlier", "steady", "partial"]
+    assert (result.steady.steps, result.steady.median_us, result.outliers) == ("1-4", 105, [3])
+
+
+def test_a_step_that_compiles_is_not_steady(steps):
+    b = TraceBuilder()
+    for number in range(3):
+        with b.step(number):
+            if number == 1:
+                with b.op("_compile.compile_inner (dynamo_timed)"):
+                    b.work(5000)
+            b.kernel("k", 100)
+            b.stream_synchronize()
+    assert steps(b).steady.steps == "0, 2"
+
+
+def test_mfu_leaves_recompute_out_and_hfu_counts_it(steps):
+    b, square = TraceBuilder(), tensor([SIDE, SIDE], "bf16")
+    with b.step(0):
+        with b.op("aten::mm", square, square) as forward:
+            b.kernel("gemm", 495)
+        with b.backward(forward, "MmBackward0"), b.frame("torch/utils/checkpoint.py", 1, "recompute_fn"):
+            with b.op("aten::mm", square, square):
+                b.kernel("gemm", 500)
+    (row,) = steps(b).rows
+    one_gemm_pct = 100 * 2 * SIDE**3 / (H100_BF16_TFLOPS * 1e12 * 1e-3)
+    assert (row.mfu_pct, row.hfu_pct) == pytest.approx((one_gemm_pct, 2 * one_gemm_pct), rel=0.002)
+
+
+def test_utilisation_is_null_without_cost_models(steps):
+    result = steps(training([100]))
+    assert (result.rows[0].mfu_pct, result.rows[0].coverage_pct) == (None, 0)
+    assert "low_coverage" in [notice.code for notice in result.warnings]
+
+
+def test_a_server_is_steady_at_full_load_however_slow_its_prefills(steps):
+    result = steps(serving([(1, 0), (1, 4), (1, 19), *[(0, 20)] * 6, (0, 9), (0, 2)]))
+    assert (result.steady.steps, result.steady.inter_token_us, result.outliers) == ("2-8", 1000, [])
+    assert result.steady.tokens_per_s == pytest.approx((119 + 6 * 20) / (5000 + 6 * 1000) * 1e6, rel=1e-4)
+    row = result.rows[3]
+    assert (row.phase, row.requests, row.tokens, row.per_token_us, row.gap_before_us) == ("decode", 20, 20, 45, 100)
+
+
+def test_a_first_step_behind_earlier_work_is_warned_about(steps):
+    b = TraceBuilder()
+    b.early_kernel("k", 5000)
+    with b.step(0):
+        b.kernel("k", 100)
+    assert "earlier_work" in [notice.code for notice in steps(b).warnings]
+
+
+def test_the_spread_names_the_slowest_rank(ask, tmp_path):
+    for rank, us in enumerate((100, 400, 200)):
+        training([us], rank=rank, world_size=3).write(tmp_path / f"rank{rank}.json")
+    spread = ask("steps", trace=tmp_path, all_ranks=True).result.rows[0].spread
+    assert (spread.min_us, spread.median_us, spread.max_us, spread.slowest_rank) == (105, 205, 405, 1)
+
+
+def test_a_trace_without_steps_is_told_how_to_mark_them(steps):
+    b = TraceBuilder()
+    b.kernel("k", 10)
+    with pytest.raises(TraceLensError, match=r"not_available.*prof\.step"):
+        steps(b)
