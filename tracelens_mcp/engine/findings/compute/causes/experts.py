@@ -22,11 +22,15 @@ def many_tokens_each(work: Work) -> Diagnosis | None:
         return None
     arch = work.case.arch
     can_shorten = work.sizes["dtype"] in ("bf16", "fp16") and work.unit.cost and work.unit.cost.math != "matrix_fp8"
-    shorter = " FP8 experts would raise the ceiling too." if can_shorten and arch and arch.ceiling("matrix_fp8") else ""
+    shorter = (
+        " Multiplying in FP8 would raise the ceiling too."
+        if can_shorten and arch and arch.ceiling("matrix_fp8")
+        else ""
+    )
     return Diagnosis(
         "many tokens for each expert, below a dense GEMM's rate",
         f"{load}: enough for each to run as a full-speed GEMM.",
-        f"{_tune(work)}, or compare with one dense GEMM for each expert.{shorter}",
+        f"{_tune(work)}. One dense GEMM of that size shows what is possible.{shorter}",
         "Fused expert kernels default to the small tiles that suit decoding, and the busiest expert sets the time.",
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tracelens_mcp.engine.findings.compute.causes import gemm
-from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, is_xla, tune_convolutions, tune_gemms
+from tracelens_mcp.engine.findings.compute.causes.settings import fuse_it, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
 from tracelens_mcp.engine.text import duration, percent, plural, size
@@ -79,14 +79,12 @@ def tiny_launches(works: Sequence[Work]) -> Diagnosis:
     needed = f"Its work needs {lead.limit.time_ns / 1000:.2g} µs, so the rest" if lead.limit else "Most of that"
     if lead.unit.category == "gemm":
         fewer = "merge products that share an input into one wider GEMM, or give each call more rows"
-    elif lead.unit.call is None or lead.unit.category == "triton" or is_xla(lead):
-        fewer = "fuse it with the kernels beside it, or give each call a larger batch"
     else:
-        fewer = f"{compile_it(lead)} to fuse it with its neighbours, or give each call a larger batch"
+        fewer = f"{fuse_it(lead)}, or give each call a larger batch"
     return Diagnosis(
         "launches too small to use the GPU",
         f"{needed} is a kernel's fixed cost: {plural(launches, 'launch', 'launches')} average {duration(mean_us)}.",
-        f"launch fewer kernels, as no faster one exists: {fewer}.",
+        f"launch fewer kernels, since a faster one would not help: {fewer}.",
         "Starting and draining a kernel takes a few microseconds whatever it does. A graph removes the host's "
         "share of a launch, but not this.",
     )

@@ -111,7 +111,7 @@ def outer_reduction(work: Work) -> Diagnosis | None:
 
 CAUSES: tuple[Diagnose, ...] = (
     *(native_batch_norm, channels_first_batch_norm, batch_statistics, parameter_gradients),
-    *(few_rows, unaligned_rows, outer_reduction, streaming.strided, streaming.little_data),
+    *(outer_reduction, few_rows, unaligned_rows, streaming.strided, streaming.little_data),
 )
 
 

@@ -1,7 +1,7 @@
 """Why attention over a paged KV cache is slow: whether it streams the cache or multiplies."""
 
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work
+from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import plural, size
 
 
@@ -37,5 +37,5 @@ CAUSES: tuple[Diagnose, ...] = (reading_the_cache, long_prefill)
 
 
 def _other_backends(work: Work) -> str:
-    backends = ("AITER", "Triton") if work.vendor == "amd" else ("FlashInfer", "FlashAttention")
-    return f"compare the server's {' and '.join(name for name in backends if name != work.library)} attention backend"
+    backends = "AITER's kernels, Triton" if work.vendor == "amd" else "FlashInfer, FlashAttention, Triton"
+    return f"compare {function_name(work.kernel)} with the server's other attention backends ({backends})"

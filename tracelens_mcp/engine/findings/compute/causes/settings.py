@@ -33,6 +33,13 @@ def compile_it(work: Work) -> str:
     return "keep it in one jax.jit with its neighbours" if is_xla(work) else "put its module under torch.compile"
 
 
+def fuse_it(work: Work) -> str:
+    """The compiler fuses only ATen's ops: a custom op, or a kernel with no op, is opaque to it."""
+    if work.unit.name.startswith("aten::"):
+        return f"{compile_it(work)} to fuse it with its neighbours"
+    return "use a kernel that also does the work of those beside it"
+
+
 def channels_last(work: Work) -> str:
     if is_xla(work):
         return "keep activations in NHWC throughout"

@@ -4,7 +4,7 @@ from math import prod
 
 from tracelens_mcp.engine.costs.dtypes import SIZES
 from tracelens_mcp.engine.costs.operands import Operand
-from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it
+from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it, fuse_it
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import plural, size
@@ -35,9 +35,17 @@ def layout_copy(work: Work) -> Diagnosis | None:
     loose = [operand for operand in work.operands[:2] if not operand.is_contiguous]
     if work.unit.name != "aten::copy_" or not loose:
         return None
+    view = loose[-1]
+    if len(view.dims) == 4 and view.strides and view.strides[1] == 1 and _is_dense(view):
+        return Diagnosis(
+            "copies between memory formats",
+            f"It copies to or from strides {view.strides}, which are those of channels_last.",
+            "keep one memory format from the data loader to the last convolution.",
+            _NOT_VECTORISED,
+        )
     return Diagnosis(
         "copies that only change the layout",
-        f"It copies a view with strides {loose[-1].strides}, as .contiguous() or a reshape after a transpose does.",
+        f"It copies a view with strides {view.strides}, as .contiguous() or a reshape after a transpose does.",
         f"pass the view on as it is, since matmul and fused attention take strides, or {compile_it(work)}.",
         _NOT_VECTORISED,
     )
@@ -203,11 +211,10 @@ def little_data(work: Work) -> Diagnosis | None:
         return None
     blocks, units = work.blocks, work.compute_units
     grid = f", in {plural(blocks, 'block')} for {work.all_compute_units}" if blocks and units and blocks < units else ""
-    fix = "fuse it with its neighbours" if work.unit.category == "triton" else compile_it(work)
     return Diagnosis(
         "too little data to reach full bandwidth",
         f"It moves only {size(cost.bytes)}{grid}.",
-        f"{fix}, so that fewer kernels each do more, or give each call a larger batch.",
+        f"{fuse_it(work)}, or give each call a larger batch.",
         "Memory reaches its full rate only with many loads in flight, and a short kernel is mostly ramp and tail.",
     )
 
