@@ -121,3 +121,13 @@ def test_a_finding_against_a_reference_opens_with_that_reference(ask, tmp_path):
     fast = transformer_training(steps=2, layers=1).write(tmp_path / "fast.json")
     listed = ask("findings", trace=slow, reference=fast).result.rows[0]
     assert ask("inspect", trace=slow, reference=fast, id=listed.id).result.finding == listed
+
+
+def test_an_op_with_work_of_its_own_is_costed_without_its_nested_ops(ask, tmp_path):
+    b = TraceBuilder()
+    with b.op("aten::addmm", tensor([16]), tensor([64, 32]), tensor([32, 16])):
+        with b.op("aten::copy_", tensor([64, 16]), tensor([64, 16])):
+            b.kernel("copy_kernel", 5)
+        b.kernel("gemm_kernel", 40)
+    op = ask("inspect", trace=b.write(tmp_path / "nested.json"), id="h0").result
+    assert (op.gpu_time_us, op.cost.name, op.cost.time_us) == (45, "aten::addmm", 40)

@@ -20,12 +20,14 @@ from tracelens_mcp.engine.trace.view import View
 NOTE_WIDTH = 400
 
 
-def cost_fields(trace: Trace, rows: Ints, arch: Arch | None, context_tokens: int | None) -> dict[str, Any]:
-    """The fields of an Inspection that come from the workload. Of a graph's replays, the first is costed."""
+def cost_fields(trace: Trace, rows: Ints, span: int, arch: Arch | None, context_tokens: int | None) -> dict[str, Any]:
+    """The fields of an Inspection for the GPU rows under a host span. Of a graph's replays, the first is costed."""
     rows = rows[~trace.gpu.early[rows]]
     if not len(rows):
         return {}
     costed = costed_ops(trace)
+    if span != NONE and (own := costed.op[rows] == span).any():  # nested ops have costs of their own
+        rows = rows[own]
     if len(ops := np.unique(costed.op[rows])) > 1 or (ops[0] == NONE and len(rows) > 1):
         return {"cost_note": "Its GPU work is not that of one op: inspect a kernel for its op's cost."}
     view = _view_around(trace, int(rows[0]), context_tokens)
@@ -39,7 +41,7 @@ def cost_fields(trace: Trace, rows: Ints, arch: Arch | None, context_tokens: int
     unit = workload.units[int(workload.unit_of_event[events[0]])]
     call = replace(unit, count=1, time_ns=int(view.durations[events].sum()), events=events)
     if not unit.cost:
-        return {"category": unit.category, "cost_note": f"As for all work of its kind here, {why_unmodelled(unit)}"}
+        return {"category": unit.category, "cost_note": why_unmodelled(unit)}
     arch, notices = arch_for(view, arch)
     return {
         "category": unit.category,

@@ -30,7 +30,7 @@ def inspect(at: Located, limit: int = 15, arch: Arch | None = None, context_toke
     work = np.array([at.row]) if at.on_gpu else relatives.launched_by(trace, at.row)
     own = _gpu_fields(trace, at.row) if at.on_gpu else _host_fields(trace, at.row, work, limit)
     site = relatives.site_of(trace, at.row) if at.on_gpu else at.row
-    costed = cost_fields(trace, work, arch, context_tokens)
+    costed = cost_fields(trace, work, site, arch, context_tokens)
     warnings = [*trace.notices(), *own.pop("warnings", ()), *costed.pop("warnings", ())]
     around = _surroundings(trace, site, with_site=at.on_gpu) if site != NONE else {}
     return Inspection(**own, **around, **costed, rank=trace.metadata.rank, warnings=warnings, next=_next(own["kind"]))
