@@ -11,4 +11,4 @@ def test_every_piece_of_evidence_can_be_called_as_it_stands_and_keeps_the_scope(
     for call in (call for row in rows for call in row.evidence):
         shown = ask(call.tool, **call.arguments).data
         assert shown["scope"]["steps"] == "11-12" if "scope" in shown else call.arguments["trace"] == job.id
-        assert shown.get("arch") in (None, "H200 SXM")
+        assert shown.get("arch") in (None, "H200-SXM")

@@ -17,6 +17,7 @@ from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
 BLOCKED_SHARE = 0.1  # with less of a saving left end to end, something else must be fixed first
+HELD_BACK_SHARE = 0.5  # with less, the reader is told why
 TOP_FIXES = 3
 
 
@@ -111,16 +112,19 @@ def _examine(case: Case) -> Iterator[Finding]:
 
 
 def _caveat(finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
-    if finding not in wall or not finding.saving or wall[finding] >= BLOCKED_SHARE * finding.saving.mid_us:
+    if finding not in wall or not finding.saving or wall[finding] >= HELD_BACK_SHARE * finding.saving.mid_us:
         return finding.caveat
-    blockers = [other for other in wall if other.tier == "system" and wall[other] > wall[finding]]
-    if blockers:
-        first = max(blockers, key=wall.__getitem__)
-        advice = f"fix {finding_id(first, priorities[first])} ({first.kind.replace('_', ' ')}) first"
+    blocked = wall[finding] < BLOCKED_SHARE * finding.saving.mid_us
+    # What else sets the pace is a system problem: the host, the input or the network.
+    others = [other for other in wall if other.tier == "system" and other is not finding]
+    blocker = max(others, key=wall.__getitem__, default=None)
+    if blocker and (not blocked or wall[blocker] > wall[finding]):
+        named = f"{finding_id(blocker, priorities[blocker])} ({blocker.kind.replace('_', ' ')})"
+        advice = f"fix {named} first" if blocked else f"other work then sets the pace, so fix {named} as well"
     else:
-        advice = "this work is off the critical path, which what_if shows"
-    blocked = f"Alone, this saves {duration(wall[finding])} end to end: {advice}."
-    return f"{blocked} {finding.caveat}" if finding.caveat else blocked
+        advice = "the host or another stream then sets the pace; what_if with this finding shows which"
+    limited = f"Alone, this saves {duration(wall[finding])} end to end: {advice}."
+    return f"{limited} {finding.caveat}" if finding.caveat else limited
 
 
 @memoised

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypedDict, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from tracelens_mcp.engine.errors import Notice
+
+if TYPE_CHECKING:
+    import pandas
 
 Micros = Annotated[float, AfterValidator(lambda value: round(value, 3) + 0.0)]
 Percent = Annotated[float, AfterValidator(lambda value: round(value, 2) + 0.0)]
@@ -45,6 +48,12 @@ class Paged(Result, Generic[RowT]):
     total_rows: int
     limit: int
     offset: int
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The rows as a DataFrame."""
+        import pandas
+
+        return pandas.DataFrame(self.model_dump(include={"rows"})["rows"])
 
 
 class PageFields(TypedDict):
