@@ -1,8 +1,8 @@
 """The candidates as a result, with the runs of kernels that have no ops."""
 
 from tracelens_mcp.engine.analyses.fusion.candidates import Candidate, candidates_of
+from tracelens_mcp.engine.analyses.fusion.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
-from tracelens_mcp.engine.analyses.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
 from tracelens_mcp.engine.analyses.owners import example_id
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
@@ -59,11 +59,12 @@ def _row(view: View, candidate: Candidate, arch: Arch | None) -> FusionRow:
 
 
 def _kernel_row(view: View, run: KernelRun) -> FusionRow:
+    module, source = run.place(view)
     return FusionRow(
         pattern=run.pattern,
         backward=False,
         category=run.category,
-        ops=shorten(", ".join(run.categories), NAME_WIDTH),
+        ops=shorten(", ".join(run.steps), NAME_WIDTH),
         kernels=len(run.kernels),
         shape=None,
         count=run.count,
@@ -71,8 +72,8 @@ def _kernel_row(view: View, run: KernelRun) -> FusionRow:
         fused_us=None if run.saving_ns is None else (run.time_ns - run.saving_ns) / 1000,
         saving_us=None if run.saving_ns is None else run.saving_ns / 1000,
         confidence="low",
-        module=None,
-        source=None,
+        module=module and shorten(module),
+        source=source and shorten(source, NAME_WIDTH),
         replacement=run.replacement,
         example_id=view.event_id(int(run.example[0])),
     )

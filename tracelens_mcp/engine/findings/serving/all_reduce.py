@@ -6,8 +6,9 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.table import collectives_of
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.serving.served import Served, served
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total
 from tracelens_mcp.engine.text import duration, percent, shorten
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Floats, Ints
@@ -16,7 +17,6 @@ from tracelens_mcp.engine.trace.view import View
 QUICK_QUANTILE = 0.1  # a call this quick among its like waited for no other rank
 WAITING_SHARE = 0.25  # with less of the time spent waiting, the transfer itself is what matters
 RECOVERED_SHARE = 0.75
-KERNELS_LISTED = 5
 
 
 def exposed_all_reduce(case: Case) -> Iterator[Finding]:
@@ -47,13 +47,7 @@ def _finding(case: Case, steps: Served, events: Ints, waiting: Floats) -> Findin
     waiting_us = float((waiting * case.unclaimed_ns[events]).sum()) / 1000
     mostly_waits = waiting_us >= WAITING_SHARE * time_us and case.is_worth_scoring(RECOVERED_SHARE * waiting_us)
     per_step, median_us = len(events) / int(steps.present.sum()), float(np.median(view.durations[events])) / 1000
-    kernels = Groups.by(view.gpu.name[events])
-    rows = [
-        (shorten(view.trace.gpu_name(int(view.rows[events[first]])), 75), calls, time_ns / 1000)
-        for first, calls, time_ns in zip(
-            kernels.first.tolist(), kernels.sizes().tolist(), kernels.sum(view.durations[events]).tolist(), strict=True
-        )
-    ]
+    longest = int(view.rows[events[np.argmax(view.durations[events])]])
     waits = f" {duration(waiting_us)} of it is beyond a quick call of the same size, so waiting for other ranks."
     first_step = "Find the late rank with collective_report on all ranks' traces. " if mostly_waits else ""
     return Finding(
@@ -70,7 +64,13 @@ def _finding(case: Case, steps: Served, events: Ints, waiting: Floats) -> Findin
         saving=Saving(RECOVERED_SHARE * waiting_us, waiting_us) if mostly_waits else None,
         evidence=[Evidence("timeline_breakdown"), Evidence("top_ops", {"by": "kernel", "category": "communication"})],
         identification="All-reduce kernels launched in serving steps, for the time in which no computation ran.",
-        data=DataTable(("Kernel", "Calls", "Time (us)"), sorted(rows, key=lambda row: -row[2])[:KERNELS_LISTED]),
+        data=metrics(
+            ("Exposed all-reduce", of_total(case, time_us)),
+            ("Beyond a quick call of the same size", duration(waiting_us)),
+            ("Calls per step", round(per_step)),
+            ("Median call", duration(median_us)),
+            ("Kernel of the longest call", shorten(view.trace.gpu_name(longest), 75)),
+        ),
         reasoning="The next op reads the reduced result, so a forward pass has nothing to overlap it with. Decode's "
         "messages are small, and their time is mostly latency.",
         resolution="Compare tokens per second per GPU at each tensor-parallel size; timeline_breakdown's "

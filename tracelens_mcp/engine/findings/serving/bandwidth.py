@@ -1,8 +1,7 @@
 """Decode reads all the weights and the whole KV cache for each token. At full bandwidth only fewer bytes help."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,18 @@ from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.dtypes import SIZES
+from tracelens_mcp.engine.findings.compute.table import data_table
 from tracelens_mcp.engine.findings.compute.targets import attainable_share
-from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
+from tracelens_mcp.engine.findings.compute.work import Work
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.serving.served import served
 from tracelens_mcp.engine.hardware.arch import Arch
-from tracelens_mcp.engine.text import duration, percent, shorten, size
+from tracelens_mcp.engine.text import duration, percent, size
 from tracelens_mcp.engine.trace.view import View
 
 QUANTISED_SHARE = 0.75  # of the time of the bytes removed, what an 8-bit kernel is taken to save
 DOMINANT_SHARE = 0.5  # of an op's bytes
 REMARKED_SHARE = 0.1  # of decode's kernel time
-ROWS_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def bandwidth_bound_decode(case: Case) -> Iterator[Finding]:
     if steps is None or case.arch is None or not steps.decode.any():
         return
     only_decode = (steps.decode == steps.present).all() and (view.gpu.step >= 0).all()
-    decode = view if only_decode else View(view.trace, dataclasses.replace(view.scope, phase="decode"))
+    decode = view if only_decode else View(view.trace, replace(view.scope, phase="decode"))
     units, count = workload_of(decode).units, int(steps.decode.sum())
     decode_ns = sum(unit.time_ns for unit in units)
     for traffic in _TRAFFIC:
@@ -144,9 +144,10 @@ def _finding(case: Case, decode: View, traffic: _Traffic, readers: list[_Reader]
     time_us, high_us = case.unclaimed_us(events), float((removable * case.unclaimed_ns[events]).sum()) / 1000
     advice = _advice(traffic, readers)
     scored = advice != traffic.amortise
-    rows = [
-        (shorten(each.unit.name, 60), each.unit.count, each.unit.time_ns / 1000, size(each.bytes / each.unit.count))
-        for each in readers[:ROWS_LISTED]
+    parts = np.split(events, np.cumsum([len(reader.unit.events) for reader in readers])[:-1])
+    works = [
+        Work(case, replace(reader.unit, events=own), case.unclaimed_us(own))
+        for reader, own in zip(readers, parts, strict=True)
     ]
     return Finding(
         tier="compute",
@@ -160,11 +161,12 @@ def _finding(case: Case, decode: View, traffic: _Traffic, readers: list[_Reader]
         saving=Saving(QUANTISED_SHARE * high_us, high_us) if scored else None,
         evidence=[Evidence("roofline", {"phase": "decode", "category": readers[0].unit.category})],
         identification=f"Memory-bound ops of decode steps whose bytes are mostly the {traffic.what}.",
-        data=DataTable(("Operation", "Calls", "Time (us)", f"Read of {traffic.what} per call"), rows),
+        data=data_table(works),
         reasoning=f"A decode step has few tokens, so each byte of the {traffic.what} feeds few FLOPs.",
         resolution="At full bandwidth the time follows the bytes. After a change, roofline with phase=decode should "
         "show fewer bytes at about the same tb_per_s.",
         remedy=Remedy(events, 1 - QUANTISED_SHARE * removable) if scored else None,
         events=events,
+        library=works[0].library,
         caveat="The saving is for 8-bit storage, which changes the model's outputs." if scored else None,
     )

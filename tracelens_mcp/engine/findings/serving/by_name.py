@@ -1,14 +1,15 @@
-"""What kernel names alone give, where kernels have no ops: the repeating layer, and sequences worth fusing."""
+"""What kernel names alone give: the repeating layer, and sequences worth fusing."""
 
 from collections.abc import Iterator
 
-from tracelens_mcp.engine.analyses.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
+from tracelens_mcp.engine.analyses.fusion.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
 from tracelens_mcp.engine.analyses.op_calls import costed_ops
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.repetition import repeating_layer
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
 from tracelens_mcp.engine.text import duration, percent, plural, shorten
+from tracelens_mcp.engine.trace.view import View
 
 FUSED_SHARE = 0.75  # of the kernels' fixed cost, what is taken to go: some may not fuse
 MOST_FINDINGS = 3  # these are guesses from names; fusion_candidates lists them all
@@ -40,6 +41,15 @@ def kernel_sequences(case: Case) -> Iterator[Finding]:
         yield _finding(case, run)
 
 
+def _where(view: View, run: KernelRun) -> str:
+    if any(run.ops):
+        module, source = run.place(view)
+        place = (f" in {shorten(module)}" if module else "") + (f" at {shorten(source)}" if source else "")
+        return f"They are {shorten(', '.join(run.steps), 160)}{', starting' if place else ''}{place}."
+    record = "Pass the graph's capture" if view.gpu.in_graph[run.example[0]] else "Record with torch.profiler"
+    return f"{record} to see their ops, shapes and source lines."
+
+
 def _finding(case: Case, run: KernelRun) -> Finding:
     view, time_us, is_attention = case.view, case.unclaimed_us(run.events), run.pattern == "attention"
     share = None if run.saving_ns is None else run.saving_ns / run.time_ns
@@ -48,7 +58,6 @@ def _finding(case: Case, run: KernelRun) -> Finding:
         (shorten(kernel, _KERNEL_WIDTH), category, int(view.durations[event]) / 1000, False)
         for kernel, category, event in zip(run.kernels, run.categories, run.example.tolist(), strict=True)
     ]
-    check = "Pass the graph's capture" if view.gpu.in_graph[run.example[0]] else "Record with torch.profiler"
     return Finding(
         tier="fusion",
         kind="unfused_attention" if is_attention else "kernel_sequence",
@@ -58,15 +67,15 @@ def _finding(case: Case, run: KernelRun) -> Finding:
         else f"{len(run.kernels)} short kernels in a row: {kinds}",
         insight=f"The same {len(run.kernels)} kernels ({kinds}) run back to back {run.count:,} times, "
         f"{duration(run.time_ns / run.count / 1000)} each time and {duration(time_us)} in all.",
-        action=f"Replace them with {run.replacement}. {check} to see their ops, shapes and source lines.",
+        action=f"Replace them with {run.replacement}. {_where(view, run)}",
         time_us=time_us,
         saving=None if share is None else Saving(FUSED_SHARE * share * time_us, share * time_us),
-        evidence=[Evidence("fusion_candidates"), Evidence("top_ops", {"by": "kernel", "category": run.category})],
-        identification="Kernels without ops that follow each other on one stream, sorted into kinds by their names.",
+        evidence=[Evidence("fusion_candidates", {"pattern": run.pattern}), Evidence("top_ops", {"by": "kernel"})],
+        identification="Kernels that follow each other on one stream again and again, matched by name and duration.",
         data=DataTable(("Kernel", "Type", "Duration (us)", "Perf model"), rows[:KERNELS_LISTED]),
         remedy=None if share is None else Remedy(run.events, 1 - FUSED_SHARE * share),
         events=run.events,
-        caveat="Matched by kernel name. Without shapes there is no estimate." if share is None else ASSUMPTION,
+        caveat="Matched by kernel name, which supports no estimate here." if share is None else ASSUMPTION,
         confidence="low",
         modelled_kernels=(0, len(run.kernels)),
     )

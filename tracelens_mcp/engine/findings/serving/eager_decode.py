@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
-from tracelens_mcp.engine.findings.serving.served import Served, profiler_caveat, served, unclaimed_idle
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
+from tracelens_mcp.engine.findings.serving.served import Served, host_idle, served
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, overhead_caveat
 from tracelens_mcp.engine.text import duration, percent, plural, runs, shorten
 from tracelens_mcp.engine.trace.columns import Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -23,7 +24,7 @@ def decode_outside_graph(case: Case) -> Iterator[Finding]:
     for chosen, how in ((eager, "outside a graph"), (piecewise, "in piecewise graphs")):
         if not chosen.any():
             continue
-        idle = unclaimed_idle(case, "host_bound") & Intervals.union(steps.start[chosen], steps.end[chosen])
+        idle = host_idle(case, "host_bound") & Intervals.union(steps.start[chosen], steps.end[chosen])
         finding = _finding(case, steps, chosen, idle, how, _advice(steps, chosen))
         if not case.is_worth_scoring(GRAPHED_SHARE * finding.time_us):
             case.remarks.append(f"{_counted(steps, chosen)} ran {how}, but the host kept the GPU fed.")
@@ -70,18 +71,16 @@ def _finding(case: Case, steps: Served, chosen: Mask, idle: Intervals, how: str,
         saving=Saving(GRAPHED_SHARE * time_us, time_us),
         evidence=[Evidence("idle_gaps", {"phase": "decode"}), Evidence("launches", {"phase": "decode"})],
         identification=f"Host-bound idle time between the first and last GPU event of the decode steps that ran {how}.",
-        data=DataTable(
-            ("Metric", "Value"),
-            [
-                ("Steps", shorten(runs(view.trace.steps.number[chosen].tolist()))),
-                ("Launches per step", launches),
-                ("Idle per step", duration(time_us / count)),
-            ],
+        data=metrics(
+            ("Idle inside these steps", of_total(case, time_us)),
+            ("Steps", shorten(runs(view.trace.steps.number[chosen].tolist()))),
+            ("Launches per step", launches),
+            ("Idle per step", duration(time_us / count)),
         ),
         reasoning="A decode kernel lasts a few microseconds, less than Python takes to launch the next one.",
         resolution="A full graph queues the whole step with one call. In a new trace, launches with view=api should "
         "show one graph launch for each decode step.",
         remedy=Remedy(host=host, host_factor=1 - GRAPHED_SHARE),
         idle=idle,
-        caveat=profiler_caveat(view),
+        caveat=overhead_caveat(case),
     )

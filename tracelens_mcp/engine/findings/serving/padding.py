@@ -9,8 +9,9 @@ from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.operands import operands_of
 from tracelens_mcp.engine.costs.registry import depends_on_step
-from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.serving.served import Served, served
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.text import duration, percent, plural
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, lookup
@@ -96,7 +97,10 @@ def _finding(case: Case, summary: str, share: Floats, time_us: float, commonest:
         evidence=[Evidence("steps"), Evidence("roofline")],
         identification="Each step's tokens against the size of the graph that it replayed. An op's waste is its "
         "roofline time at the captured size less that at the real one.",
-        data=DataTable(("Tokens", "Graph size", "Steps"), commonest),
+        data=metrics(
+            ("Time of padded rows", of_total(case, time_us)),
+            *((f"{real:,} tokens run as {padded:,}", plural(count, "step")) for real, padded, count in commonest),
+        ),
         reasoning="A graph's shapes are fixed, so a step is padded to the next captured size.",
         resolution="Each added size costs start-up time and graph memory, so add those that occur often. In a new "
         "trace, roofline's shapes should be near the tokens that steps gives.",

@@ -11,7 +11,6 @@ from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import FOREVER, View
 
 
@@ -56,15 +55,8 @@ def served(view: View) -> Served | None:
     )
 
 
-def unclaimed_idle(case: Case, *causes: Cause) -> Intervals:
+def host_idle(case: Case, *causes: Cause) -> Intervals:
     found, by_cause = Intervals.between(0, 0), idle_by_cause(case.view)
     for cause in causes:
         found |= by_cause.get(cause, found)
     return found & case.unclaimed_idle
-
-
-def profiler_caveat(view: View) -> str | None:
-    """For a saving of host time."""
-    if not (view.trace.host.kind[~view.trace.host.captured] == HostKind.FRAME).any():
-        return None
-    return "Recording Python frames slowed the host, so this is an upper bound. Measure again without stacks."

@@ -6,8 +6,9 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.host_time import busiest_sites
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
-from tracelens_mcp.engine.findings.serving.served import profiler_caveat, served, unclaimed_idle
+from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
+from tracelens_mcp.engine.findings.serving.served import host_idle, served
+from tracelens_mcp.engine.findings.system.shared import metrics, of_total, overhead_caveat
 from tracelens_mcp.engine.text import duration, percent, plural
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -24,7 +25,7 @@ def gaps_between_steps(case: Case) -> Iterator[Finding]:
     later = np.flatnonzero(steps.present[1:] & steps.present[:-1]) + 1
     start = steps.end[later - 1]
     end = np.maximum(steps.model_start[later], start)
-    by_host = unclaimed_idle(case, "host_bound", "sync")
+    by_host = host_idle(case, "host_bound", "sync")
     gap_ns = by_host.overlap(start, end)
     if (lull := _lulls(gap_ns, steps.prefill[later])).any():
         case.unclaimed_idle -= by_host & Intervals.union(start[lull], end[lull])
@@ -69,12 +70,12 @@ def _finding(case: Case, idle: Intervals, gap_ns: Ints) -> Finding:
         evidence=[Evidence("idle_gaps"), Evidence("steps")],
         identification="Idle time that the host caused, from the end of a step's GPU work to the next step's first "
         "graph, or first kernel if it has none.",
-        data=DataTable(("Metric", "Value"), rows),
+        data=metrics(("Idle between steps", of_total(case, time_us)), *rows),
         reasoning="The host waits for the sampled tokens, updates its requests, picks the next batch and builds its "
         "inputs. Nothing is queued meanwhile, and every token of every request pays for it.",
         resolution="With overlapped scheduling the host prepares a step while the one before it runs. In a new trace, "
         "idle_gaps should show no host_bound or sync gap between steps.",
         remedy=Remedy(host=idle, host_factor=1 - HIDDEN_SHARE),
         idle=idle,
-        caveat=profiler_caveat(case.view),
+        caveat=overhead_caveat(case),
     )

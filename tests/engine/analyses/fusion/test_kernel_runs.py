@@ -1,5 +1,6 @@
-from tracelens_mcp.engine.analyses.kernel_runs import kernel_runs
+from tracelens_mcp.engine.analyses.fusion.kernel_runs import kernel_runs
 from tracelens_mcp.synthetic import TraceBuilder, tensor
+from tracelens_mcp.synthetic.serving import Batch, Server
 
 GEMM = ("gemm_a", 100)
 SHORT = [("rms_norm_kernel", 5), ("rotary_kernel", 2), ("reshape_and_cache", 3)]
@@ -46,3 +47,13 @@ def test_eager_kernels_with_ops_are_left_to_the_op_patterns(opened):
         with b.op("aten::mul", tensor([8])):
             b.kernel(name, us)
     assert kernel_runs(opened(b).view()) == []
+
+
+def test_a_servers_nearly_empty_custom_ops_form_a_run_with_their_names(workspace, tmp_path):
+    server = Server(piecewise_sizes=(), full_sizes=(8,))
+    job = workspace.open(
+        server.run([Batch(decodes=8)]).write(tmp_path / "r.json"), server.write_captures(tmp_path / "c")
+    )
+    (run,) = kernel_runs(job.view())
+    assert (run.steps, run.count) == (["_C::rotary_embedding", "_C_cache_ops::reshape_and_cache_flash"], 4)
+    assert run.place(job.view()) == ("Attention", "model.py(12): forward")
