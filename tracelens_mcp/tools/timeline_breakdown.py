@@ -1,23 +1,22 @@
 """The `timeline_breakdown` tool."""
 
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.results.timeline import Breakdown, TimelineBreakdown
+from tracelens_mcp.engine.results.timeline import PARTS, Breakdown, Spread, TimelineBreakdown
 from tracelens_mcp.engine.text import percent, table
 from tracelens_mcp.tools.framework.arguments import PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.scoping import ScopedArguments
 
-_PARTS = ("total_us", "computation_us", "exposed_comm_us", "exposed_memcpy_us", "idle_us")
-
 
 class TimelineArguments(PagedArguments, ScopedArguments):
-    pass
+    all_ranks: bool = False
+    """Add a row per rank, and the spread."""
 
 
 def run(arguments: TimelineArguments, workspace: Workspace) -> TimelineBreakdown:
     from tracelens_mcp.engine.analyses.timeline_breakdown import timeline_breakdown
 
-    return timeline_breakdown(arguments.job(workspace), arguments.scope, arguments.page)
+    return timeline_breakdown(arguments.job(workspace), arguments.scope, arguments.page, arguments.all_ranks)
 
 
 def render(result: TimelineBreakdown) -> str:
@@ -26,9 +25,11 @@ def render(result: TimelineBreakdown) -> str:
         f"GPU timeline of {result.scope.describe()}.",
         table(["part", "µs", "of total"], ((name[:-3], us, percent(result.share_pct(us))) for name, us in figures)),
     ]
+    if result.spread:
+        parts.append(table(list(Spread.model_fields), (list(dict(each).values()) for each in result.spread)))
     if result.rows:
-        rows = ((row.rank, row.device, *(getattr(row, name) for name in _PARTS)) for row in result.rows)
-        parts.append(table(["rank", "device", *_PARTS], rows))
+        rows = ((row.rank, row.device, *(getattr(row, name) for name in PARTS)) for row in result.rows)
+        parts.append(table(["rank", "device", *PARTS], rows))
     return "\n\n".join(parts)
 
 

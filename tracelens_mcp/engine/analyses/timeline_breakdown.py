@@ -1,38 +1,83 @@
 """The timeline of the device in scope, beside those of the other GPUs."""
 
 import dataclasses
+import statistics
 
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
-from tracelens_mcp.engine.results.timeline import Breakdown, DeviceBreakdown, TimelineBreakdown
+from tracelens_mcp.engine.results.timeline import PARTS, Breakdown, DeviceBreakdown, Spread, TimelineBreakdown
 from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
+EXPOSED_SHARE = 0.2  # from here on, a rank of a job is worth setting beside the others
 
-def timeline_breakdown(job: Job, scope: Scope, page: Page = ALL_ROWS) -> TimelineBreakdown:
+
+def timeline_breakdown(job: Job, scope: Scope, page: Page = ALL_ROWS, all_ranks: bool = False) -> TimelineBreakdown:
     view = job.view(scope)
-    own = breakdown_of(view)
-    devices = view.trace.busy_by_device()
-    rows = [
-        DeviceBreakdown(
-            rank=view.trace.metadata.rank,
-            device=device,
-            **dict(breakdown_of(View(view.trace, dataclasses.replace(scope, device=device)))),
-        )
-        for device in (sorted(devices, key=lambda device: -devices[device]) if len(devices) > 1 else [])
-    ]
+    own, notices = breakdown_of(view), list(view.notices)
+    every_device = dataclasses.replace(scope, rank=None, device=None)
+    if all_ranks:
+        rows = _of_all_ranks(job, every_device, notices)
+    else:
+        rows = _of_each_device(view.trace, every_device) if len(view.trace.busy_by_device()) > 1 else []
     return TimelineBreakdown(
         **dict(own),
+        spread=[_spread(rows, part) for part in PARTS] if all_ranks and rows else None,
         rows=page.of(rows),
         **page.fields(len(rows)),
         scope=view.covered(),
-        warnings=view.notices,
-        next=_next_call(own),
+        warnings=notices,
+        next=_next_call(own, len(job.parts) > 1),
     )
 
 
-def _next_call(own: Breakdown) -> str:
+def _of_each_device(trace: Trace, scope: Scope) -> list[DeviceBreakdown]:
+    """The busiest first."""
+    devices = trace.busy_by_device()
+    return [
+        DeviceBreakdown(
+            rank=trace.metadata.rank,
+            device=device,
+            **dict(breakdown_of(View(trace, dataclasses.replace(scope, device=device)))),
+        )
+        for device in sorted(devices, key=lambda device: -devices[device])
+    ]
+
+
+def _of_all_ranks(job: Job, scope: Scope, notices: list[Notice]) -> list[DeviceBreakdown]:
+    """The longest first."""
+    rows, left_out = [], {}
+    for part, outcome in zip(job.parts, job.map_ranks(_of_each_device, scope), strict=True):
+        if isinstance(outcome, TraceLensError) or not outcome:
+            left_out[part.rank or 0] = outcome.message if isinstance(outcome, TraceLensError) else "It has no GPU work."
+        else:
+            rows += outcome
+    if left_out:
+        message = f"No row for rank {shorten(runs(left_out))}. {shorten(next(iter(left_out.values())), 240)}"
+        notices.append(Notice("skipped_rank", message))
+    return sorted(rows, key=lambda row: -row.total_us)
+
+
+def _spread(rows: list[DeviceBreakdown], part: str) -> Spread:
+    ordered = sorted(rows, key=lambda row: (getattr(row, part), row.rank or 0))
+    times = [getattr(row, part) for row in ordered]
+    return Spread(
+        part=part.removesuffix("_us"),
+        min_us=times[0],
+        min_rank=ordered[0].rank,
+        median_us=statistics.median(times),
+        max_us=times[-1],
+        max_rank=ordered[-1].rank,
+    )
+
+
+def _next_call(own: Breakdown, is_job: bool) -> str:
+    if is_job and own.exposed_comm_us > EXPOSED_SHARE * own.total_us:
+        return "collective_report tells waiting for other ranks from transfer."
     if own.idle_us > max(own.computation_us, own.exposed_comm_us):
         return "idle_gaps says why the GPU was idle."
     if own.exposed_comm_us > own.computation_us:

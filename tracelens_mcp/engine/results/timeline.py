@@ -3,6 +3,8 @@
 from tracelens_mcp.engine.results.base import Micros, Model, Paged
 from tracelens_mcp.engine.results.scope import Scoped
 
+PARTS = ("total_us", "computation_us", "exposed_comm_us", "exposed_memcpy_us", "idle_us")
+
 
 class Breakdown(Model):
     total_us: Micros
@@ -28,5 +30,19 @@ class DeviceBreakdown(Breakdown):
     device: int
 
 
+class Spread(Model):
+    """One part of the timeline, over the GPUs of all ranks."""
+
+    part: str
+    min_us: Micros
+    min_rank: int | None
+    median_us: Micros
+    max_us: Micros
+    max_rank: int | None
+
+
 class TimelineBreakdown(Breakdown, Scoped, Paged[DeviceBreakdown]):
     """The figures are the scope's. There is a row per GPU where there are several."""
+
+    spread: list[Spread] | None = None
+    """With `all_ranks`, which also gives a row for each GPU of each rank."""
