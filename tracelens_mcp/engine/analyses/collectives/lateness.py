@@ -33,6 +33,8 @@ class Lateness:
     """The host code or the op with the largest part of it; None if it is spread out."""
     idle: dict[LateCause, Intervals]
     """When the straggler's GPU was idle for each cause, on its own clock."""
+    peer_idle_pct: float
+    """How much of the same time the peer's GPU also idled for its host."""
     shapes_known: bool
     """Without shapes or grids, larger inputs look like slower kernels."""
 
@@ -68,7 +70,8 @@ def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
         by_op_ns = slower if cause == "slower_kernels" else more
         places = [(shorten(op, 80), 100 * ns / extra[cause]) for op, ns in by_op_ns.most_common(1)]
     where = next((place for place, pct in places if pct >= PLACE_PCT), None)
-    return Lateness(cause, extra, where, own.idle, own.shapes_known)
+    peer_idle_pct = 100 * other.idle["host"].total / max(windows[1][1] - windows[1][0], 1)
+    return Lateness(cause, extra, where, own.idle, peer_idle_pct, own.shapes_known)
 
 
 def _common_windows(meetings: Meetings, ranks: list[int], views: list[View]) -> list[tuple[int, int]]:

@@ -14,6 +14,8 @@ from tracelens_mcp.engine.results.collective_report import LateCause, Reach, Str
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import duration
 
+HOST_BOUND_PCT = 20  # a peer this idle could not go much faster without the straggler
+
 _CAUSES: dict[LateCause, str] = {
     "input": "its GPU idles {time} longer than rank {peer}'s while the host fetches input",
     "host": "its GPU idles {time} longer than rank {peer}'s waiting for the host",
@@ -83,6 +85,8 @@ def _explanation(late: Lateness | None, peer: int | None) -> str:
     text = _CAUSES[late.cause].format(time=duration(late.extra_ns[late.cause] / 1000), peer=peer)
     if late.where:
         text += f" (above all in {late.where})"
+    if late.cause == "host" and late.peer_idle_pct >= HOST_BOUND_PCT:
+        text += f", though rank {peer} is host-bound too ({late.peer_idle_pct:.0f}% idle)"
     if late.cause == "slower_kernels" and not late.shapes_known:
         text += ", unless its inputs are larger: no shapes were recorded"
     return text

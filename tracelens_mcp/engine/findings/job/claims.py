@@ -37,7 +37,9 @@ class Claim:
 def own_calls(case: Case) -> Own | None:
     """None where there is nothing for a job's rules to find."""
     messages = collectives_of(case.view.trace).messages
-    if not messages or (len(case.job.parts) == 1 and not any(m.parts or m.collective in _TELLING_ALONE for m in messages)):
+    if not messages or (
+        len(case.job.parts) == 1 and not any(m.parts or m.collective in _TELLING_ALONE for m in messages)
+    ):
         return None
     study, rank = study_of(case.job, case.view.scope), case.view.trace.metadata.rank or 0
     calls = study.meetings.calls_of(rank)

@@ -110,7 +110,9 @@ def _finding(case: Case, own: Own, late: Straggler | None, taken: Claim, idle: I
 
 
 def _why(late: Straggler) -> str:
-    return f"it holds up {late.times_last:,} of {plural(late.out_of, 'synchronising collective')}, and {late.explanation}"
+    return (
+        f"it holds up {late.times_last:,} of {plural(late.out_of, 'synchronising collective')}, and {late.explanation}"
+    )
 
 
 def _others(own: Own, late: Straggler) -> str:
