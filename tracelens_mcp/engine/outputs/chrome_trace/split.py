@@ -1,0 +1,121 @@
+"""A trace cut into files of consecutive steps."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks
+from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted, select, wanted_in
+from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
+from tracelens_mcp.engine.outputs.exporting import exported, gzip_suffix, output_file, output_folder
+from tracelens_mcp.engine.progress import report_progress
+from tracelens_mcp.engine.results.export import Detail, Export, Split
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.text import duration, plural, runs, shorten
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.trace import Trace
+
+_PIECES = {"step": "step", "phase": "run of steps in one phase", "window": "run of steps"}
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    rank: int | None
+    wanted: Wanted
+    steps: Ints
+    path: Path
+
+
+def split_steps(
+    job: Job,
+    scope: Scope,
+    output: Path | str,
+    destination: Destination,
+    *,
+    split: Split | None = None,
+    ranks: str | None = None,
+    detail: Detail | None = None,
+) -> Export:
+    """With several ranks, each piece is a folder that loads as a job."""
+    parts = chosen_ranks(job, ranks) if ranks else [job.part(scope.rank)]
+    split = split or ("phase" if scope.phase else "window" if str(scope.step).lower() == "steady" else "step")
+    folder, extension = output_folder(destination, output), f".json{gzip_suffix(output)}"
+    # Steadiness is judged once, so that all ranks are cut alike.
+    scope = _with_step_numbers(job.trace(parts[0].rank), scope)
+    pieces = []
+    for part in parts:
+        trace, tail = job.trace(part.rank), f"/rank{part.rank}" if len(parts) > 1 else ""
+        wanted = wanted_in(trace, scope, detail or "stacks")
+        for name, steps in _runs(trace, wanted, split):
+            path = check_trace_path(job, destination, folder / f"{name}{tail}{extension}")
+            pieces.append(_Piece(part.rank, wanted, steps, path))
+    for done, piece in enumerate(pieces):
+        report_progress(done / len(pieces), f"Writing file {done + 1} of {len(pieces)}")
+        _write(job.trace(piece.rank), piece, destination)
+    first = job.trace(parts[0].rank)
+    numbers = [part.rank for part in parts if part.rank is not None]
+    return exported(
+        "steps",
+        [piece.path for piece in pieces],
+        f"a trace for each {_PIECES[split]}" + (f" of rank {shorten(runs(numbers))}" if numbers else ""),
+        [*job.notices, *first.metadata.notices, *_between_steps(first)],
+        next="Pass a piece to any tool as `trace`, or open it at ui.perfetto.dev.",
+    )
+
+
+def _with_step_numbers(trace: Trace, scope: Scope) -> Scope:
+    if not len(trace.steps):
+        raise TraceLensError(
+            "not_available",
+            "This trace marks no steps. Record with a profiler schedule and prof.step(), "
+            "or cut it with format=perfetto, start_us and end_us.",
+        )
+    steps = wanted_in(trace, dataclasses.replace(scope, phase=None), "stacks").steps
+    if steps is None:
+        return scope
+    numbers = trace.steps.number[steps]
+    return dataclasses.replace(scope, step=f"{numbers.min()}-{numbers.max()}")
+
+
+def _runs(trace: Trace, wanted: Wanted, split: Split) -> Iterator[tuple[str, Ints]]:
+    """Each file's name and rows of `trace.steps`. Left-out steps end a run, since their time would read as idle."""
+    spans, (low, high) = trace.steps.span, wanted.window
+    chosen = (trace.host.start[spans] < high) & (trace.host.end[spans] > low)
+    rows = np.flatnonzero(chosen if wanted.steps is None else chosen & wanted.steps)
+    if not len(rows):
+        raise TraceLensError("bad_argument", "No step lies between start_us and end_us. Widen the window.")
+    phases = np.array([(step and step.phase) or "" for step in trace.serving_steps()])
+    if split == "phase" and not any(phases):
+        raise TraceLensError(
+            "not_available", "No step has a phase: that needs vLLM's or SGLang's step annotations. Split by step."
+        )
+    breaks = (np.diff(rows) > 1) | (split == "step") | ((split == "phase") & (phases[rows[1:]] != phases[rows[:-1]]))
+    # A profiler that was started twice numbers two steps alike.
+    numbers = trace.steps.number if (np.diff(trace.steps.number) > 0).all() else np.arange(len(spans))
+    width = len(str(numbers.max()))
+    for run in np.split(rows, np.flatnonzero(breaks) + 1):
+        first, last = (f"{numbers[row]:0{width}}" for row in (run[0], run[-1]))
+        name = f"step_{first}" if len(run) == 1 else f"steps_{first}-{last}"
+        phase = phases[run[0]]
+        yield (f"{name}_{phase}" if phase and (phases[run] == phase).all() else name), run
+
+
+def _write(trace: Trace, piece: _Piece, destination: Destination) -> None:
+    steps = np.zeros(len(trace.steps), np.bool_)
+    steps[piece.steps] = True
+    selection = select(trace, dataclasses.replace(piece.wanted, steps=steps, window=ALL_TIME))
+    with output_file(destination, piece.path) as file:
+        write_trace(file, [trace.metadata], [selection])
+
+
+def _between_steps(trace: Trace) -> list[Notice]:
+    outside = (trace.gpu.step < 0) & ~trace.gpu.early
+    time_us = int((trace.gpu.end - trace.gpu.start)[outside].sum()) / 1000
+    message = f"{plural(int(outside.sum()), 'GPU event')} ({duration(time_us)}) of no step went into no file."
+    return [Notice("outside_steps", message)] if outside.any() else []

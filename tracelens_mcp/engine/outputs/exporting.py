@@ -1,0 +1,54 @@
+"""What all exports share: how a file is opened, and how the files are reported."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import IO, Any, cast
+
+from isal import igzip
+
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.files import Destination
+from tracelens_mcp.engine.results.export import Export, ExportFormat
+
+_LISTED_CHARS = 4_500  # of paths in one answer
+
+
+@contextmanager
+def output_file(destination: Destination, path: Path | str) -> Iterator[IO[bytes]]:
+    """Gzipped if the name ends in `.gz`, with no name or date inside, so that equal content gives equal bytes."""
+    with destination.creating(path) as partial, partial.open("wb") as file:
+        if not gzip_suffix(path):
+            yield file
+            return
+        with igzip.IGzipFile(filename="", mode="wb", fileobj=file, mtime=0) as packed:  # type: ignore[no-untyped-call]
+            yield cast(IO[bytes], packed)
+
+
+def gzip_suffix(path: Path | str) -> str:
+    """A folder whose name ends in `.gz` passes that on to its files."""
+    return ".gz" if Path(path).suffix.lower() == ".gz" else ""
+
+
+def output_folder(destination: Destination, path: Path | str) -> Path:
+    folder = destination.access.writable(path)
+    if folder.exists() and not folder.is_dir():
+        raise TraceLensError("bad_argument", f"{folder} is a file, and this format writes several. Give a folder.")
+    return folder
+
+
+def exported(
+    kind: ExportFormat, paths: Sequence[Path], contents: str, warnings: Sequence[Notice], **more: Any
+) -> Export:
+    listed = max(1, sum(chars <= _LISTED_CHARS for chars in accumulate(len(str(path)) + 4 for path in paths)))
+    cut = Notice("paths_cut", f"Only the first {listed} of {len(paths):,} files are listed. The last is {paths[-1]}.")
+    return Export(
+        format=kind,
+        paths=[str(path) for path in paths[:listed]],
+        file_count=len(paths),
+        size_bytes=sum(path.stat().st_size for path in paths),
+        contents=contents,
+        warnings=[*warnings, cut] if listed < len(paths) else list(warnings),
+        **more,
+    )

@@ -1,0 +1,125 @@
+"""The timeline, and GPU time by category, by op and by op and arguments."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.groupings import by_category
+from tracelens_mcp.engine.analyses.overlap import overlapped_ns
+from tracelens_mcp.engine.analyses.owners import by_op, example_id, owner_calls, owner_rows
+from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.analyses.top_ops import top_ops
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.outputs.workbook.calls import Calls, input_numbers, inputs_of
+from tracelens_mcp.engine.outputs.workbook.sheet import Row, Sheet, Subject, percentage, ranked
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import Ints, lookup
+from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.view import View
+
+_TIMELINE = ("computation", "exposed_comm", "exposed_memcpy", "busy", "idle", "total", "total_comm", "total_memcpy")
+_DIRECT = "total_direct_kernel_time"
+
+
+def op_sheets(subject: Subject) -> Iterator[Sheet]:
+    view = subject.view
+    yield Sheet("gpu_timeline", "Computation, exposed communication, exposed copies and idle time.", _timeline(view))
+    yield Sheet("ops_summary_by_category", "GPU time by category.", _categories(view))
+    yield Sheet("ops_summary", "GPU time by op. Subtree time includes that of nested ops.", _ops(view))
+    every = _by_arguments(view, np.arange(len(view)))
+    yield Sheet("ops_unique_args", "GPU time by op and arguments.", ranked(_argument_rows(every), f"{_DIRECT}_sum"))
+
+
+def overlap_sheets(subject: Subject) -> Iterator[Sheet]:
+    view, call = subject.view, owner_calls(subject.view)
+    calls = _by_arguments(view, np.flatnonzero(np.isin(call, call[overlapped_ns(view) > 0])))
+    overlapped = (calls.rows.sum(overlapped_ns(view)[calls.events]) / 1000).tolist()
+    rows = [
+        {**row, "overlapped_us": time, "overlapped_pct": percentage(time, row[f"{_DIRECT}_sum"])}
+        for row, time in zip(_argument_rows(calls), overlapped, strict=True)
+    ]
+    yield Sheet(
+        "ops_unique_args_kl_overlap",
+        "As ops_unique_args, for the calls that ran beside another stream's work. kernel_overlap names that work.",
+        ranked(rows, f"{_DIRECT}_sum", int(view.durations.sum()) / 1000),
+        "no streams overlap",
+    )
+
+
+def _timeline(view: View) -> list[Row]:
+    times = dict(breakdown_of(view))
+    return [
+        {"type": f"{part}_time", "time ms": _ms(time_us), "percent": percentage(time_us, times["total_us"])}
+        for part in _TIMELINE
+        for time_us in [times[f"{part}_us"]]
+    ]
+
+
+def _categories(view: View) -> list[Row]:
+    rows = [
+        {"op category": display_name(row.name), "Count": row.count, f"{_DIRECT}_ms": _ms(row.time_us)}
+        for row in (top_ops(view, "category").rows if len(view) else [])
+    ]
+    return ranked(rows, f"{_DIRECT}_ms")
+
+
+def _ops(view: View) -> list[Row]:
+    ops, categories = by_op(view), by_category(view)
+    calls = Calls(view, np.arange(len(view)), [ops.of_event], owner_calls(view))
+    subtree_us, members = _subtree_us(calls), calls.rows.members()
+    rows = [
+        {
+            "name": ops.label(event),
+            **calls.recompute_column(event),
+            f"{_DIRECT}_sum": (direct_us := calls.times.figure(row, "sum") or 0.0),
+            "total_subtree_kernel_time_sum": subtree_us[row],
+            f"{_DIRECT}_ms": _ms(direct_us),
+            "total_subtree_kernel_time_ms": _ms(subtree_us[row]),
+            "Count": calls.times.count[row],
+            "Categories": sorted(display_name(categories.labels[c]) for c in set(categories.of_event[members[row]])),
+        }
+        for row, event in calls
+    ]
+    return ranked(rows, f"{_DIRECT}_sum")
+
+
+def _subtree_us(calls: Calls) -> list[float]:
+    """For each row, its own time and that of the ops nested in its calls."""
+    view, layer = calls.view, calls.view.trace.layer(HostKind.OP)
+    nested_ns = np.zeros(len(view.trace.host), np.int64)
+    op, durations = view.gpu.op, view.durations
+    while len(op := layer.parent_of(op)):
+        op, durations = op[op >= 0], durations[op >= 0]
+        np.add.at(nested_ns, op, durations)
+    first = Groups.by(calls.rows.of_row, view.gpu.op).first
+    totals = calls.rows.sum(view.durations)
+    np.add.at(totals, calls.rows.of_row[first], lookup(nested_ns, view.gpu.op[first], 0))
+    return list((totals / 1000).tolist())
+
+
+def _by_arguments(view: View, events: Ints) -> Calls:
+    inputs = input_numbers(view.trace, lookup(view.trace.host.args, owner_rows(view)))
+    return Calls(view, events, [by_op(view).of_event, inputs], owner_calls(view))
+
+
+def _argument_rows(calls: Calls) -> list[Row]:
+    view, kernels, categories = calls.view, calls.kernel_columns(), by_category(calls.view)
+    main = calls.events[calls.rows.heaviest(categories.of_event[calls.events], view.durations[calls.events])]
+    blobs = lookup(view.trace.host.args, owner_rows(view))
+    return [
+        {
+            "name": by_op(view).label(event),
+            "op category": display_name(categories.label(int(main[row]))),
+            **calls.recompute_column(event),
+            **inputs_of(view.trace.blob(int(blobs[event]))),
+            "operation_count": calls.times.count[row],
+            **calls.times.columns(row, _DIRECT),
+            "ex_UID": example_id(view, event),
+            **kernels[row],
+        }
+        for row, event in calls
+    ]
+
+
+def _ms(microseconds: float) -> float:
+    return round(microseconds / 1000, 6)

@@ -1,0 +1,137 @@
+"""Work and achieved rates by op and arguments: all in one sheet, then a sheet for each family of ops."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracelens_mcp.engine.analyses.op_calls import costed_ops
+from tracelens_mcp.engine.analyses.owners import by_module, by_source, example_id
+from tracelens_mcp.engine.analyses.roofline import limit_of, roofline, roofline_row
+from tracelens_mcp.engine.analyses.workload import Unit, workload_of
+from tracelens_mcp.engine.costs.categories import display_name
+from tracelens_mcp.engine.costs.operands import operands_of
+from tracelens_mcp.engine.costs.registry import depends_on_step
+from tracelens_mcp.engine.outputs.workbook.calls import INPUT_KEYS, Calls, inputs_of
+from tracelens_mcp.engine.outputs.workbook.sheet import MIB, Row, Sheet, Subject, ranked
+from tracelens_mcp.engine.outputs.workbook.statistics import SPREAD, Statistics
+from tracelens_mcp.engine.results.base import Page
+
+_TIME = "Kernel Time (µs)"
+_UNITS_CHECKED = Page(limit=200)  # for warnings; a row's prediction takes a millisecond
+# In the family sheets TraceLens names a column after how it was aggregated.
+_FIRSTS = ("GFLOPS", "Data Moved (MB)", "FLOPS/Byte", "Roofline Time (µs)", *INPUT_KEYS)
+_FAMILY_NAMES = {
+    **{name: f"{name}_first" for name in _FIRSTS},
+    "operation_count": "name_count",
+    "ex_UID": "UID_first",
+    "kernel_details_summary": "kernel_details__summarize_kernel_stats",
+}
+_ATTENTION_NAMES = {"Hq": "H_Q", "Hkv": "H_KV", "Sq": "N_Q", "Sk": "N_KV", "dqk": "d_h_qk", "dv": "d_h_v"}
+_NOT_IN_FAMILIES = ("name", "perf_params", "has_perf_model")
+
+
+def roofline_sheets(subject: Subject) -> Iterator[Sheet]:
+    view = subject.view
+    subject.notices.extend(roofline(view, subject.arch, _UNITS_CHECKED).warnings)
+    found = list(_rows(subject))
+    total_us = int(view.durations.sum()) / 1000
+    yield Sheet(
+        "unified_perf_summary",
+        "Work and achieved rates of every op and shape. Collectives and copies have their own sheets.",
+        ranked([row for _, row in found], f"{_TIME}_sum", total_us),
+        "no compute kernels",
+    )
+    families: dict[str, list[Row]] = {}
+    for unit, row in found:
+        if unit.cost:
+            families.setdefault(_family(unit), []).append(_family_row(row))
+    for name, rows in families.items():
+        yield Sheet(name, f"The roofline of each {name} shape.", ranked(rows, f"{_TIME}_sum", total_us))
+    if not families:
+        yield Sheet("GEMM and other rooflines", "", [], "no op has recorded shapes and a cost model")
+
+
+def _rows(subject: Subject) -> Iterator[tuple[Unit, Row]]:
+    view, workload = subject.view, workload_of(subject.view)
+    unit_of_event = workload.unit_of_event
+    calls = Calls(view, np.flatnonzero(unit_of_event >= 0), [unit_of_event], costed_ops(view.trace).call[view.rows])
+    rates, kernels, members = _rates(subject, calls), calls.kernel_columns(), calls.rows.members()
+    for row, event in calls:
+        events = calls.events[members[row]]
+        unit = dataclasses.replace(
+            workload.units[unit_of_event[event]],
+            events=events,
+            count=calls.times.count[row],
+            time_ns=int(view.durations[events].sum()),
+        )
+        yield (
+            unit,
+            {
+                "name": unit.name,
+                "op category": display_name(unit.category),
+                **calls.recompute_column(event),
+                **inputs_of(unit.call.args if unit.call else {}),
+                "operation_count": unit.count,
+                **_work(subject, unit),
+                **calls.times.columns(row, _TIME),
+                **{
+                    key: value for stem, each in rates.items() for key, value in each.columns(row, stem, SPREAD).items()
+                },
+                "ex_UID": example_id(view, event),
+                "ex_module": by_module(view).label(event) if view.gpu.module[event] >= 0 else None,
+                "ex_source": by_source(view).label(event) if view.gpu.source[event] >= 0 else None,
+                **kernels[row],
+                "perf_params": dict(unit.cost.parameters) if unit.cost else None,
+                "assumptions": " ".join(unit.cost.assumptions) if unit.cost else None,
+                "has_perf_model": unit.cost is not None,
+            },
+        )
+
+
+def _work(subject: Subject, unit: Unit) -> Row:
+    """Those in lower case are the `roofline` tool's, over the time of all calls."""
+    own, limit = roofline_row(subject.view, unit, subject.arch), limit_of(unit.cost, subject.arch)
+    return {
+        "GFLOPS": None if own.flops is None else own.flops / 1e9,
+        "Data Moved (MB)": None if own.bytes is None else own.bytes / MIB,
+        "FLOPS/Byte": own.intensity,
+        "Compute Spec": own.math,
+        "Roofline Time (µs)": round(limit.time_ns / 1000, 6) if limit else None,
+        **own.model_dump(include={"bound", "efficiency_pct", "ceiling", "pct_of_peak", "predicted_us", "model"}),
+    }
+
+
+def _rates(subject: Subject, calls: Calls) -> dict[str, Statistics]:
+    """Over single calls. Where the work varies with the serving step, every call has the rate of all together."""
+    workload = workload_of(subject.view)
+    work = np.full((len(workload.units), 4), np.nan)
+    for index, unit in enumerate(workload.units):
+        if unit.cost and unit.call:
+            limit = limit_of(unit.cost, subject.arch)
+            pooled_us = unit.time_ns / unit.count / 1000 if depends_on_step(unit.call) else None
+            work[index] = np.array([unit.cost.flops, unit.cost.bytes, limit and limit.time_ns, pooled_us], np.float64)
+    flops, moved, limit_ns, pooled = work[workload.unit_of_event[calls.call_event]].T
+    time_us = np.where(np.isnan(pooled), calls.call_us, pooled)
+    time_us[time_us == 0] = np.nan
+    per_call = {"TFLOPS/s": flops / 1e6, "TB/s": moved / 1e6, "Pct Roofline": limit_ns / 10}
+    return {name: Statistics(calls.row_of_call, amount / time_us) for name, amount in per_call.items()}
+
+
+def _family(unit: Unit) -> str:
+    if unit.category == "elementwise":
+        tensors = operands_of(unit.call.args).tensors if unit.call else []
+        return "BinaryElementwise" if len(tensors) > 1 and unit.name != "aten::copy_" else "UnaryElementwise"
+    if unit.category.startswith("norm_"):
+        return "Normalization"
+    # A user's cost model may name its category, and this becomes the name of a sheet and a file.
+    return re.sub(r"\W", "_", display_name(unit.category), flags=re.ASCII)[:28]
+
+
+def _family_row(row: Row) -> Row:
+    return {
+        "name": row["name"],
+        **{f"param: {_ATTENTION_NAMES.get(key, key)}": value for key, value in row["perf_params"].items()},
+        **{_FAMILY_NAMES.get(key, key): value for key, value in row.items() if key not in _NOT_IN_FAMILIES},
+    }

@@ -1,0 +1,78 @@
+"""A table, and what the tables are made from."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from tracelens_mcp.engine.analyses.compare.pair import Pair
+from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.hardware.arch import Arch
+from tracelens_mcp.engine.loading.job import Job
+from tracelens_mcp.engine.results.base import Model, Paged
+from tracelens_mcp.engine.trace.view import View
+
+Row = dict[str, Any]
+
+MIB = 2**20  # what TraceLens's columns mean by MB
+
+
+@dataclass(frozen=True)
+class Subject:
+    job: Job
+    view: View
+    arch: Arch | None
+    pair: Pair | None
+    notices: list[Notice] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    about: str
+    rows: Sequence[Row]
+    why_empty: str = "no GPU work"
+
+    @property
+    def columns(self) -> list[str]:
+        """Rows need not have the same keys."""
+        return list(dict.fromkeys(key for row in self.rows for key in row))
+
+
+def rows_of(models: Iterable[Model]) -> list[Row]:
+    return [dict(_flattened(model.model_dump(mode="json"))) for model in models]
+
+
+def listing(subject: Subject, name: str, about: str, why_empty: str, analyse: Callable[[], Paged[Any]]) -> Sheet:
+    """A tool's rows. Its warnings go to the workbook's; if the trace lacks its data, the sheet is empty."""
+    try:
+        result = analyse()
+    except TraceLensError as error:
+        if error.code != "not_available":
+            raise
+        return Sheet(name, about, [], why_empty)
+    if result.rows:
+        subject.notices.extend(result.warnings)
+    return Sheet(name, about, rows_of(result.rows), why_empty)
+
+
+def ranked(rows: list[Row], time: str, total: float | None = None) -> list[Row]:
+    """Longest first, with each row's share of `total`, or else of all rows."""
+    rows = sorted(rows, key=lambda row: -row[time])
+    total = sum(row[time] for row in rows) if total is None else total
+    return [
+        {**row, "Percentage (%)": percentage(row[time], total), "Cumulative Percentage (%)": percentage(so_far, total)}
+        for row, so_far in zip(rows, accumulate(row[time] for row in rows), strict=True)
+    ]
+
+
+def percentage(part: float, whole: float) -> float | None:
+    return round(100 * part / whole, 6) if whole else None
+
+
+def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
