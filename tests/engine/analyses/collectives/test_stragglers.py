@@ -1,0 +1,76 @@
+import pytest
+
+from tests.synthetic import jobs
+from tracelens_mcp.engine.analyses.collectives.report import collective_report
+from tracelens_mcp.engine.scope import Scope
+
+
+@pytest.fixture
+def report(workspace, tmp_path):
+    def of(program, world_size, view="groups", gpus_per_node=None, **settings):
+        job = workspace.open(jobs.job(tmp_path, program, world_size, **settings))
+        return collective_report(job, Scope(), view, gpus_per_node=gpus_per_node)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("cause", "where"),
+    [("input", "DataLoader"), ("host", "log_metrics"), ("slower_kernels", "aten::mm"), ("more_work", "aten::mm")],
+)
+def test_the_straggler_is_named_with_why_it_is_late(report, cause, where):
+    late = report(jobs.data_parallel(2, cause), 3).straggler
+    assert (late.rank, late.cause, late.times_last, late.out_of) == (2, cause, 3, 3)
+    assert late.extra_us[cause] == pytest.approx(12_000, rel=0.01) == late.peer_exposed_wait_us
+    assert where in late.where
+
+
+@pytest.mark.parametrize("program", [jobs.data_parallel(lambda step: step), jobs.data_parallel(1, late_us=20)])
+def test_ranks_that_take_turns_or_are_barely_last_are_no_stragglers(report, program):
+    assert report(program, 3).straggler_rank is None
+
+
+def test_one_long_stall_does_not_hide_the_rank_that_is_always_late(report):
+    def body(b, step):
+        jobs.compute(b, 1000 + 500 * (b.rank == 1) + 5000 * (b.rank == 0 and step == 0))
+        b.collective("all_reduce", 8, 10)
+
+    assert report(jobs.steps(body, 6), 3).straggler_rank == 1
+
+
+def test_a_slow_node_is_named_when_its_ranks_take_turns(report):
+    result = report(jobs.data_parallel(lambda step: 3 + step), 6, gpus_per_node=3)
+    assert (result.straggler_rank, result.rows[0].straggler_node) == (None, 1)
+
+
+def test_waits_are_followed_from_a_data_group_into_a_tensor_group(report):
+    program, groups = jobs.tensor_and_data(slow_rank=5)
+    result = report(program, 8, groups=groups)
+    rows = {row.members: (row.parallelism, row.last_rank, row.straggler_rank) for row in result.rows}
+    assert rows["0, 2, 4, 6"] == ("data", 4, 5)
+    assert rows["4-5"] == ("tensor", 5, 5)
+    assert rows["0-1"] == ("tensor", None, None)
+    assert (result.straggler_rank, result.straggler.cause) == (5, "slower_kernels")
+
+
+def test_a_heavier_stage_is_no_straggler(report):
+    program, groups = jobs.pipeline(stage_us=(2000, 5000))
+    result = report(program, 4, "ranks", groups=groups)
+    assert result.straggler_rank is None
+    assert {row.rank: row.stage for row in result.rows} == {0: 0, 1: 0, 2: 1, 3: 1}
+
+
+@pytest.mark.parametrize("slow", [1, 2])
+def test_waits_are_followed_along_a_pipeline_to_the_slow_rank(report, slow):
+    program, groups = jobs.pipeline(slow_rank=slow)
+    result = report(program, 4, groups=groups)
+    assert {row.straggler_rank for row in result.rows if row.parallelism == "data"} == {slow}
+    assert {row.straggler_rank for row in result.rows if row.parallelism == "pipeline"} == {None}
+    assert (result.straggler.rank, result.straggler.peer_rank) == (slow, slow ^ 1)
+
+
+def test_with_ranks_missing_only_complete_groups_name_one(report):
+    program, groups = jobs.tensor_and_data(slow_rank=5)
+    result = report(program, 8, groups=groups, keep=[0, 4, 5])
+    assert result.straggler_rank is None
+    assert {row.members: row.straggler_rank for row in result.rows if row.straggler_rank} == {"4-5": 5}

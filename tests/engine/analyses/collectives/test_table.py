@@ -1,0 +1,71 @@
+import pytest
+
+from tracelens_mcp.engine.analyses.collectives.kinds import kind_named
+from tracelens_mcp.engine.analyses.collectives.messages import recorded_message
+from tracelens_mcp.engine.analyses.collectives.table import collectives_of
+from tracelens_mcp.engine.trace.tables import Metadata
+from tracelens_mcp.synthetic import TraceBuilder, tensor
+
+WORLD = Metadata("pytorch", world_size=128)
+
+
+def messages(workspace, tmp_path, builder):
+    return [message for _, message in collectives_of(workspace.open(builder.write(tmp_path / "t.json")).trace())]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("_allgather_base", "all_gather"),
+        ("reduce_scatter_tensor_coalesced", "reduce_scatter"),
+        ("nccl:send 0->1", "send"),
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(int)", "all_reduce"),
+        ("ncclDevKernel_Reduce_Sum_f32_RING_LL(args)", "reduce"),
+        ("ncclDevKernel_Generic(ncclSendRecvWork*)", "unknown"),
+        ("wait", "unknown"),
+    ],
+)
+def test_kinds_are_told_from_any_spelling(name, kind):
+    assert kind_named(name) == kind
+
+
+@pytest.mark.parametrize(("metadata", "group_size"), [("full", 4), ("annotation", None)])
+def test_type_and_size_come_from_the_kernel_or_else_the_host(workspace, tmp_path, metadata, group_size):
+    b = TraceBuilder(gpu="MI300X", rank=0, world_size=4, collective_metadata=metadata)
+    b.collective("all_reduce", 1000, 10, dtype="fp32")
+    (message,) = messages(workspace, tmp_path, b)
+    assert (message.collective, message.dtype, message.bytes, message.group_size) == (
+        "all_reduce",
+        "fp32",
+        4000,
+        group_size,
+    )
+
+
+def test_a_custom_all_reduce_is_sized_by_its_op(workspace, tmp_path):
+    b = TraceBuilder()
+    with b.op("vllm::all_reduce", tensor([10, 30])):
+        b.kernel("cross_device_reduce_1stage", 5)
+    b.kernel("ncclDevKernel_AllGather_RING_LL", 5)
+    found = [(message.collective, message.bytes) for message in messages(workspace, tmp_path, b)]
+    assert found == [("all_reduce", 600), ("all_gather", None)]
+
+
+def test_a_rank_list_that_was_cut_short_is_rebuilt_from_its_stride():
+    args = {"Collective name": "allreduce", "Group size": 64, "Process Group Ranks": "[1, 3, ..., 127]"}
+    message = recorded_message(args | {"Global rank start": 1, "Global rank stride": 2}, "", WORLD)
+    assert list(message.group.ranks) == list(range(1, 128, 2))
+    assert (recorded_message(args, "", WORLD).group.ranks, message.group_size) == ((), 64)
+
+
+def test_a_peer_is_a_global_rank():
+    args = {"Collective name": "recv", "Process Group Name": "5", "Process Group Ranks": "[2, 6]", "Rank": 1}
+    assert recorded_message(args, "", WORLD).peer == 6
+    assert recorded_message(args | {"Src Rank": 2}, "", WORLD).peer == 2
+
+
+@pytest.mark.parametrize("junk", [None, -1, 10**30, 1.5, "x", "²", [[]], {"a": 1}, True])
+def test_damaged_arguments_are_unknown(junk):
+    keys = ("dtype", "In msg nelems", "Group size", "Process Group Ranks", "In split size", "Dst Rank", "Rank")
+    message = recorded_message({"Collective name": "send", **dict.fromkeys(keys, junk)}, "", WORLD)
+    assert (message.bytes, message.group, message.peer) == (None, None, None)
