@@ -56,7 +56,8 @@ def render(result: Roofline) -> str:
     heading = (
         f"Roofline of {result.scope.describe()} against {escape(result.arch or 'an unknown GPU')}. Cost models cover "
         f"{percent(result.coverage_pct)} of compute-kernel time ({percent(result.specific_coverage_pct)} without the "
-        f"bytes-only fallback). FLOPs of all rows: {cell(result.total_flops)}. flops, bytes and predicted_us are per call."
+        f"bytes-only fallback). FLOPs of all rows: {cell(result.total_flops)}. "
+        "flops, bytes and predicted_us are per call."
     )
     rows = table(_COLUMNS, ([getattr(row, name) for name in _COLUMNS] for row in result.rows))
     assumed = "".join(f"\n- {escape(assumption)}" for assumption in result.assumptions)

@@ -1,14 +1,18 @@
 """Runs the rules, and puts their findings on one scale."""
 
 import dataclasses
-import importlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
-from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.replay import predict_totals
+from tracelens_mcp.engine.findings.compute import RULES as COMPUTE_RULES
 from tracelens_mcp.engine.findings.finding import Case, Finding, Rule
+from tracelens_mcp.engine.findings.fusion import RULES as FUSION_RULES
+from tracelens_mcp.engine.findings.job import RULES as JOB_RULES
+from tracelens_mcp.engine.findings.serving import RULES as SERVING_RULES
+from tracelens_mcp.engine.findings.system import RULES as SYSTEM_RULES
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.scope import Scope
@@ -20,22 +24,8 @@ BLOCKED_SHARE = 0.1  # with less of a saving left end to end, something else mus
 HELD_BACK_SHARE = 0.5  # with less, the reader is told why
 TOP_FIXES = 3
 
-
-def _rules() -> Iterator[Rule]:
-    for name in ("job", "serving", "fusion", "compute", "system"):
-        try:
-            package = importlib.import_module(f"tracelens_mcp.engine.findings.{name}")
-        except ModuleNotFoundError:
-            continue
-        yield from getattr(package, "RULES", ())
-
-
-def _predict_totals(view: View, scenarios: Sequence[Sequence[Remedy]]) -> list[float] | None:
-    try:
-        package = importlib.import_module("tracelens_mcp.engine.analyses.replay")
-    except ModuleNotFoundError:
-        return None
-    return package.predict_totals(view, scenarios) if hasattr(package, "predict_totals") else None
+# In the order in which they claim time: waiting for a rank is not communication, nor is a fusable GEMM a slow one.
+RULES: tuple[Rule, ...] = (*JOB_RULES, *SERVING_RULES, *FUSION_RULES, *COMPUTE_RULES, *SYSTEM_RULES)
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,7 @@ def rank(case: Case, findings: Iterable[Finding]) -> Ranking:
     ordered = sorted(findings, key=lambda f: (f.saving is None, -(f.saving.mid_us if f.saving else f.time_us)))
     scored = [finding for finding in ordered if finding.saving and finding.remedy]
     remedies = [finding.remedy for finding in scored if finding.remedy]
-    totals = _predict_totals(case.view, [*([each] for each in remedies), remedies[:TOP_FIXES]]) if remedies else None
+    totals = predict_totals(case.view, [*([each] for each in remedies), remedies[:TOP_FIXES]]) if remedies else None
     wall = {finding: max(0.0, case.total_us - total) for finding, total in zip(scored, totals or (), strict=False)}
     in_tier: Counter[str] = Counter()
     priorities = {}
@@ -102,7 +92,7 @@ def worth_reporting(case: Case, finding: Finding) -> bool:
 
 
 def _examine(case: Case) -> Iterator[Finding]:
-    for rule in _rules():
+    for rule in RULES:
         for finding in rule(case):
             if worth_reporting(case, finding):
                 case.unclaimed_ns[finding.events] = 0

@@ -1,0 +1,203 @@
+"""A trace opened from a script. Each method is the tool of the same name, and returns every row."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
+
+import numpy as np
+
+from tracelens_mcp.api.running import PathLike, ResultT, run, shared_workspace
+from tracelens_mcp.api.tree import Kernel, Node, nodes
+from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.results.collective_report import CollectiveReport, CollectiveView
+from tracelens_mcp.engine.results.compare import ComparedBy, Comparison
+from tracelens_mcp.engine.results.export import Export, ExportFormat
+from tracelens_mcp.engine.results.findings import Findings
+from tracelens_mcp.engine.results.fusion_candidates import FusionCandidates, PatternName
+from tracelens_mcp.engine.results.idle_gaps import Cause, IdleGaps
+from tracelens_mcp.engine.results.inspect import Inspection
+from tracelens_mcp.engine.results.launches import Launches, LaunchView
+from tracelens_mcp.engine.results.load_trace import LoadedTrace
+from tracelens_mcp.engine.results.memory import Memory
+from tracelens_mcp.engine.results.roofline import Roofline
+from tracelens_mcp.engine.results.steps import Steps
+from tracelens_mcp.engine.results.timeline import TimelineBreakdown
+from tracelens_mcp.engine.results.top_ops import Grouping, TopOps
+from tracelens_mcp.engine.results.what_if import WhatIf
+from tracelens_mcp.engine.trace.columns import Mask
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.step_names import Phase
+from tracelens_mcp.engine.trace.view import View
+from tracelens_mcp.tools import (
+    collective_report,
+    compare,
+    export,
+    findings,
+    fusion_candidates,
+    idle_gaps,
+    inspect,
+    launches,
+    load_trace,
+    memory,
+    query,
+    roofline,
+    steps,
+    timeline_breakdown,
+    top_ops,
+    what_if,
+    write_analysis,
+)
+from tracelens_mcp.tools.framework.answer import parse_arguments
+from tracelens_mcp.tools.framework.arguments import MAX_ROWS
+from tracelens_mcp.tools.framework.definition import Tool
+
+if TYPE_CHECKING:
+    import pandas
+
+    from tracelens_mcp.tools.framework.scoping import CostedArguments
+
+
+class Options(TypedDict, total=False):
+    """The scope, as the tools take it, and the GPU to measure against."""
+
+    rank: int | None
+    device: int | None
+    step: int | str | None
+    phase: Phase | None
+    start_us: float | None
+    end_us: float | None
+    arch: PathLike | None
+    context_tokens: int | None
+
+
+def open_trace(path: PathLike, capture: PathLike | None = None, **options: Unpack[Options]) -> "OpenTrace":
+    """Load a trace file, a folder of ranks, or an id. Bad input raises `TraceLensError`."""
+    return OpenTrace(run(load_trace.TOOL, path=path, capture=capture), options)
+
+
+class OpenTrace:
+    def __init__(self, info: LoadedTrace, options: Options) -> None:
+        self.info = info
+        """What `load_trace` says of it."""
+        self._options = {
+            name: str(value) if name == "arch" else value for name, value in options.items() if value is not None
+        }
+        # roofline takes every option, so a wrong one is refused here and not at the first question.
+        self._checked = cast("CostedArguments", parse_arguments(roofline.TOOL, {"trace": info.trace, **self._options}))
+        self._checked.given_arch(shared_workspace())
+        self._view()
+
+    def scoped(self, **options: Unpack[Options]) -> "OpenTrace":
+        """The same trace with some options changed. None lifts one."""
+        return OpenTrace(self.info, cast("Options", {**self._options, **options}))
+
+    def timeline_breakdown(self, *, all_ranks: bool = False) -> TimelineBreakdown:
+        return self._run(timeline_breakdown.TOOL, all_ranks=all_ranks)
+
+    def top_ops(
+        self, by: Grouping = "op", *, category: str | None = None, name: str | None = None, keyword: str | None = None
+    ) -> TopOps:
+        return self._run(top_ops.TOOL, by=by, category=category, name=name, keyword=keyword)
+
+    def roofline(self, *, category: str | None = None, name: str | None = None) -> Roofline:
+        return self._run(roofline.TOOL, category=category, name=name)
+
+    def fusion_candidates(self, pattern: PatternName | None = None) -> FusionCandidates:
+        return self._run(fusion_candidates.TOOL, pattern=pattern)
+
+    def idle_gaps(self, cause: Cause | None = None) -> IdleGaps:
+        return self._run(idle_gaps.TOOL, cause=cause)
+
+    def launches(self, view: LaunchView = "latency") -> Launches:
+        return self._run(launches.TOOL, view=view)
+
+    def memory(self) -> Memory:
+        return self._run(memory.TOOL)
+
+    def steps(self, *, all_ranks: bool = False) -> Steps:
+        return self._run(steps.TOOL, all_ranks=all_ranks)
+
+    def collective_report(
+        self, view: CollectiveView = "collectives", *, gpus_per_node: int | None = None
+    ) -> CollectiveReport:
+        return self._run(collective_report.TOOL, view=view, gpus_per_node=gpus_per_node)
+
+    def findings(self, reference: "OpenTrace | PathLike | None" = None) -> Findings:
+        return self._run(findings.TOOL, **_as_reference(reference))
+
+    def compare(self, reference: "OpenTrace | PathLike", by: ComparedBy | None = None) -> Comparison:
+        """`reference` may be a baseline file. `by="tree"` aligns the two call trees."""
+        return self._run(compare.TOOL, by=by, **_as_reference(reference))
+
+    def what_if(self, *changes: Mapping[str, Any]) -> WhatIf:
+        """Each change is like `{"category": "gemm", "speedup": 2}`."""
+        return self._run(what_if.TOOL, changes=list(changes))
+
+    def inspect(self, id: str) -> Inspection:
+        return self._run(inspect.TOOL, id=id, limit=MAX_ROWS)
+
+    def query(self, sql: str) -> "pandas.DataFrame":
+        """Every row of one SELECT over the views of docs/query.md."""
+        import pandas
+
+        result = self._run(query.TOOL, sql=sql)
+        return pandas.DataFrame(result.rows, columns=result.columns)
+
+    def write_analysis(
+        self,
+        output_dir: PathLike,
+        reference: "OpenTrace | PathLike | None" = None,
+        *,
+        notes: Sequence[Mapping[str, str]] = (),
+        overwrite: bool = False,
+    ) -> Path:
+        given = {"output_dir": output_dir, "notes": list(notes), "overwrite": overwrite, **_as_reference(reference)}
+        return Path(self._run(write_analysis.TOOL, **given).path)
+
+    def export(
+        self, format: ExportFormat, output: PathLike, reference: "OpenTrace | PathLike | None" = None, **arguments: Any
+    ) -> Export:
+        """`arguments` are the tool's others: `id`, `ranks`, `detail`, `split` and `overwrite`."""
+        return self._run(export.TOOL, format=format, output=output, **_as_reference(reference), **arguments)
+
+    def roots(self) -> list[Node]:
+        """The outermost spans of every host thread that reach into the scope."""
+        view = self._view()
+        return self._in_scope(view, view.trace.host.parent < 0)
+
+    def find(self, name: str) -> list[Node]:
+        """The spans with exactly this name that reach into the scope, by thread and time."""
+        view = self._view()
+        return self._in_scope(view, named(view.trace.names, view.trace.host.name, name.__eq__))
+
+    def kernels(self) -> list[Kernel]:
+        """The GPU events in scope, in time order."""
+        view = self._view()
+        return [Kernel(view.trace, row) for row in view.rows.tolist()]
+
+    def __repr__(self) -> str:
+        return f"<OpenTrace {self.info.path} {self._options}>"
+
+    def _run(self, tool: Tool[Any, ResultT], **given: Any) -> ResultT:
+        taken = {name: value for name, value in self._options.items() if name in tool.arguments.model_fields}
+        return run(tool, trace=self.info.trace, **taken, **given)
+
+    def _view(self) -> View:
+        return self._checked.view(shared_workspace())
+
+    @staticmethod
+    def _in_scope(view: View, chosen: Mask) -> list[Node]:
+        host, rows = view.trace.host, np.flatnonzero(chosen)
+        during = view.host_time.overlap(host.start[rows], np.maximum(host.end[rows], host.start[rows] + 1)) > 0
+        return nodes(view.trace, rows[during | host.captured[rows]])
+
+
+def _as_reference(reference: "OpenTrace | PathLike | None") -> dict[str, Any]:
+    if not isinstance(reference, OpenTrace):
+        return {"reference": reference}
+    options = reference._options
+    if refused := sorted(options.keys() & {"start_us", "end_us", "phase"}):
+        message = f"A reference takes no {refused[0]} of its own. Choose its steps; the trace's phase holds for both."
+        raise TraceLensError("bad_argument", message)
+    carried = {f"reference_{name}": options[name] for name in ("rank", "device", "step", "arch") if name in options}
+    return {"reference": reference.info.trace, **carried}
