@@ -232,6 +232,14 @@ def test_a_step_is_no_faster_than_its_host_work_whatever_its_head_start(view_of)
     assert [predicted(view, "gemm", factor) for factor in (1, 0.5, 0.1)] == [1000, 500, 9 * 40]
 
 
+def test_a_host_that_is_using_up_its_head_start_still_gains_from_a_speed_up(view_of):
+    b = TraceBuilder()
+    b.early_kernel("backlog", 1200)
+    host_bound(b, 1)  # launches from 205 to 4,100: longer than the GPU's 1,200 to 4,200
+    last_gap = Intervals.between(3_895_000, 4_095_000)
+    assert predict_totals(view_of(b), [[], [Remedy(host=last_gap, host_factor=0.5)]]) == [3000, 2900]
+
+
 def test_steps_that_are_not_adjacent_are_replayed_apart(view_of):
     assert predicted(view_of(built(stepped), phase="decode"), "gemm", 0.5) == 1000
 

@@ -61,7 +61,7 @@ def _outcome(graph: Graph, times: Floats, host_work: Floats, measured_work: Floa
     measured, ends = program.run_end - program.run_start, program.run_start.astype(np.float64)
     np.maximum.at(ends, program.run, times[graph.event_node])
     spans = ends - program.run_start
-    floor = np.minimum(host_work, measured + np.maximum(host_work - measured_work, 0))
+    floor = host_work - np.maximum(measured_work - measured, 0)  # unchanged, it must not pass the measured span
     saving = round(float(np.sum(measured - np.maximum(spans, floor))))
     return Replay(times, spans, floor, max(program.view.span.total - saving, 0) / 1000)
 
