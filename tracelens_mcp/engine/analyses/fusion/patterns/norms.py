@@ -15,7 +15,7 @@ _MOST_EACH_SIDE = 8
 
 
 def _is_anchor(op: Op) -> bool:
-    return op.name in ("rsqrt", "sqrt", *_ROOTED)
+    return op.name in ("rsqrt", "sqrt", *_ROOTED) and not op.backward
 
 
 def _match(ops: Sequence[Op], at: int) -> Match | None:
@@ -57,7 +57,7 @@ def _is_global(statistic: Op) -> bool:
 
 
 def _leads(op: Op, anchor: Op, full: int | None, rows: int | None) -> bool:
-    if op.place.module != anchor.place.module:
+    if op.backward or op.place.module != anchor.place.module:
         return False
     if op.name in (*_STATISTICS, "pow", "square", "sub") or op.is_cast:
         return op.covers(full)
@@ -82,7 +82,7 @@ def _scaling(ops: Sequence[Op], at: int, full: int | None, rows: int | None) -> 
     width = full // rows if full and rows else None
 
     def follows(op: Op) -> bool:
-        if op.place.module != anchor.place.module:
+        if op.backward or op.place.module != anchor.place.module:
             return False
         if op.role is Role.COPY:
             widens = op.size("output_bytes") > op.size("input_bytes")  # that starts something else
