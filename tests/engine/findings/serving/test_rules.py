@@ -109,6 +109,12 @@ def test_exposed_all_reduces_have_no_estimate_unless_they_wait(found):
     assert (finding.time_us, finding.saving_us) == (4 * 8 * 20, None)
 
 
+def test_brief_all_reduces_are_remarked_and_get_no_advice_to_overlap(found):
+    rows, remarks = found(Server(model=Decoder(shards=2, all_reduce_us=1)).run(DECODES))
+    assert not {"exposed_all_reduce", "exposed_communication"} & rows.keys()
+    assert "about 8 all-reduces" in remarks
+
+
 def test_an_all_reduces_time_beyond_its_like_is_waiting(found):
     b = TraceBuilder()
     with b.annotation("step[DECODE bs=4]"):

@@ -26,9 +26,15 @@ def exposed_all_reduce(case: Case) -> Iterator[Finding]:
     collectives = collectives_of(view.trace)
     reduces = np.array([message.collective == "all_reduce" for message in collectives.messages], np.bool_)
     events = np.flatnonzero(np.isin(view.rows, collectives.rows[reduces[collectives.message]]) & (view.gpu.step >= 0))
-    if case.unclaimed_us(events):
-        message = collectives.message[np.searchsorted(collectives.rows, view.rows[events])]
-        yield _finding(case, steps, events, _waiting_share(view, steps, events, message))
+    if not case.is_worth_scoring(time_us := case.unclaimed_us(events)):
+        return
+    message = collectives.message[np.searchsorted(collectives.rows, view.rows[events])]
+    finding = _finding(case, steps, events, _waiting_share(view, steps, events, message))
+    if finding.saving or case.is_worth_listing(time_us):
+        yield finding
+    else:  # a later rule would advise overlapping them, which a forward pass cannot do
+        case.unclaimed_ns[events] = 0
+        case.remarks.append(finding.insight)
 
 
 def _waiting_share(view: View, steps: Served, events: Ints, message: Ints) -> Floats:
