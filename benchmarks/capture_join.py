@@ -45,9 +45,7 @@ def main() -> None:
         job = workspace.open(replay, captures)
         gpu = timed("Read the captures needed, and join", job.trace).gpu
         timed("Findings", lambda: rank_findings(job, Scope()))
-        print(
-            f"{steps:,} steps, {len(job.files) - 1} capture files, {gpu.joined.sum():,} of {gpu.in_graph.sum():,} joined"
-        )
+        print(f"{steps:,} steps, {len(job.files) - 1} capture files, {gpu.joined.sum():,} events joined")
         workspace.close()
 
 
