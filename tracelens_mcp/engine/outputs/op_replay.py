@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.inspect.ids import locate
+from tracelens_mcp.engine.analyses.inspect import locate
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job

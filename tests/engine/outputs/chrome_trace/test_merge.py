@@ -230,3 +230,17 @@ def test_real_traces_load_again_with_the_same_tables(name, corpus, ask, workspac
     copy = merged(ask, corpus / name, tmp_path / "b.json", detail="stacks")
 
     assert facts(workspace.open(copy).trace()) == facts(workspace.open(corpus / name).trace())
+
+
+def test_all_ranks_keep_the_steps_that_are_steady_on_the_first(ask, workspace, tmp_path):
+    def train(b):
+        for number in range(4):
+            with b.step(number):
+                b.kernel("k", 900 if number == b.rank == 0 else 100)
+                b.synchronize()
+
+    again = workspace.open(
+        merged(ask, write_ranks(run_ranks(train, 2), tmp_path / "job"), tmp_path / "m", step="steady")
+    )
+
+    assert [again.trace(rank).steps.number.tolist() for rank in (0, 1)] == [[1, 2, 3]] * 2

@@ -148,6 +148,7 @@ def test_a_job_has_its_collectives(ask, tmp_path):
     assert numbers(own, "rank", "In msg size (MB)_first", "operation_count", "dur_mean") == [0, 2, 4, 950]
     assert numbers(sheets["nccl_summary_implicit_sync"][0], "size_bytes", "count", "latency_us") == [2**21, 4, 200]
     assert {row["rank"]: float(row["wait_us"]) for row in sheets["straggler_summary"]} == {"0": 3600, "1": 0}
+    assert {row["rank"]: float(row["computation_us"]) for row in sheets["gpu_timeline_by_gpu"]} == {"0": 400, "1": 4000}
     assert sheets["straggler"][0]["rank"] == "1"
     early, late = sheets["nccl_long"][:2]
     assert early["collective_id"] == late["collective_id"] and len(sheets["nccl_long"]) == 8

@@ -1,5 +1,5 @@
 """Linked tables, from any format, written as a torch.profiler trace that Perfetto opens and that loads again.
 
-`selection` picks a rank's rows, `tracks` places them, `events` and `header` spell them, and `writer` streams the
+`ranks` and `selection` pick the rows, `tracks` places them, `events` and `header` spell them, and `writer` streams the
 file. `merge` and `split` are the two exports. Only the tables are read, so nothing else of an input can leak.
 """

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tracelens_mcp.engine.errors import Notice, TraceLensError
+from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.loading.ranks import Part
-from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks
-from tracelens_mcp.engine.outputs.chrome_trace.selection import Selection, select, wanted_in
+from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks, of_ranks, wanted_of_each
+from tracelens_mcp.engine.outputs.chrome_trace.selection import Selection, select
 from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
 from tracelens_mcp.engine.outputs.exporting import exported, output_file
 from tracelens_mcp.engine.progress import report_progress
 from tracelens_mcp.engine.results.export import Detail, Export
 from tracelens_mcp.engine.scope import Scope
-from tracelens_mcp.engine.text import plural, runs, shorten, size
+from tracelens_mcp.engine.text import plural, size
 
 _VIEWER_BYTES = 10**9  # of JSON; a browser tab has little room for more
 _NOTICES_KEPT = 6
@@ -30,7 +30,7 @@ def merge_ranks(
     ranks: str | None = None,
     detail: Detail | None = None,
 ) -> Export:
-    """All ranks and devices unless some are named. A time window is counted on the lowest chosen rank's clock."""
+    """All ranks and devices unless some are named."""
     parts = chosen_ranks(job, ranks or ("all" if scope.rank is None else str(scope.rank)))
     target, detail = check_trace_path(job, destination, output), detail or "ops"
     metadata = [dataclasses.replace(part.summary.metadata, rank=part.rank) for part in parts]
@@ -40,13 +40,11 @@ def merge_ranks(
     if written.text_bytes > _VIEWER_BYTES:
         message = f"{size(written.text_bytes)} of JSON may be too much for Perfetto. Narrow ranks, step or detail."
         notices["large_export"] = Notice("large_export", message)
-    numbers = [part.rank for part in parts if part.rank is not None]
     contents = f"{plural(written.gpu_events, 'GPU event')} and {plural(written.host_spans, 'host span')}"
-    contents += f" of rank {shorten(runs(numbers))}" if numbers else ""
     return exported(
         "perfetto",
         [target],
-        f"{contents}, at detail {detail}",
+        f"{contents}{of_ranks(parts)}, at detail {detail}",
         [*job.notices, *list(notices.values())[-_NOTICES_KEPT:]],
         next="Open the file at ui.perfetto.dev, or pass it to any tool as `trace`.",
     )
@@ -55,16 +53,12 @@ def merge_ranks(
 def _selections(
     job: Job, parts: Sequence[Part], scope: Scope, detail: Detail, notices: dict[str, Notice]
 ) -> Iterator[Selection]:
-    """Loads one rank at a time. Of the warnings, the first of each kind joins `notices`."""
+    """Of the ranks' warnings, the first of each kind joins `notices`."""
     first_base_ns, first_end_ns = parts[0].summary.metadata.base_ns, 0
-    for done, part in enumerate(parts):
+    for done, (trace, wanted) in enumerate(wanted_of_each(job, parts, scope, detail)):
         report_progress(done / len(parts), f"Writing rank {done + 1} of {len(parts)}")
-        trace, where = job.trace(part.rank), f"Rank {part.rank}: " if len(parts) > 1 else ""
+        where = f"Rank {trace.metadata.rank}: " if len(parts) > 1 else ""
         ahead_ns = trace.metadata.base_ns - first_base_ns
-        try:
-            wanted = wanted_in(trace, scope, detail, ahead_ns)
-        except TraceLensError as error:
-            raise TraceLensError(error.code, where + error.message) from None
         end_ns = ahead_ns + int(max(trace.host.end.max(initial=0), trace.gpu.end.max(initial=0)))
         first_end_ns = first_end_ns if done else end_ns
         own = list(trace.metadata.notices)

@@ -1,11 +1,18 @@
-"""Which ranks of a job an export covers."""
+"""Which ranks of a job an export covers, and what a scope means on each."""
 
+import dataclasses
 import re
+from collections.abc import Iterator, Sequence
 
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.loading.ranks import Part
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted
+from tracelens_mcp.engine.results.export import Detail
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.trace import Trace
+from tracelens_mcp.engine.trace.view import View
 
 _RUN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 
@@ -23,3 +30,31 @@ def chosen_ranks(job: Job, ranks: str) -> list[Part]:
             raise TraceLensError("bad_argument", f"The range {low}-{high} in ranks runs backwards. Give {high}-{low}.")
         chosen.update([rank for rank in job.ranks if low <= rank <= high] or [job.part(low).rank])
     return [part for part in job.parts if part.rank in chosen]
+
+
+def of_ranks(parts: Sequence[Part]) -> str:
+    """Such as " of ranks 0-3"; nothing where the trace names no rank."""
+    numbers = [part.rank for part in parts if part.rank is not None]
+    return f" of rank{'s' if numbers[1:] else ''} {shorten(runs(numbers))}" if numbers else ""
+
+
+def is_steady(scope: Scope) -> bool:
+    return str(scope.step).strip().lower() == "steady"
+
+
+def wanted_of_each(job: Job, parts: Sequence[Part], scope: Scope, detail: Detail) -> Iterator[tuple[Trace, Wanted]]:
+    """Loads one rank at a time. The first says which steps are steady, and its clock places the time window."""
+    if len(parts) > 1 and is_steady(scope):
+        first = View(job.trace(parts[0].rank), Scope(device=scope.device, step=scope.step))
+        numbers = first.trace.steps.number[first.steps]
+        scope = dataclasses.replace(scope, step=f"{numbers.min()}-{numbers.max()}")
+    for part in parts:
+        trace = job.trace(part.rank)
+        try:
+            view = View(trace, scope)
+        except TraceLensError as error:
+            raise TraceLensError(error.code, f"Rank {part.rank}: " * (len(parts) > 1) + error.message) from None
+        ahead_ns = trace.metadata.base_ns - parts[0].summary.metadata.base_ns
+        low = ALL_TIME[0] if scope.start_us is None else view.window[0] - ahead_ns
+        high = ALL_TIME[1] if scope.end_us is None else view.window[1] - ahead_ns
+        yield trace, Wanted(detail, scope.device, view.steps, (low, high))

@@ -6,14 +6,13 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.op_calls import costed_ops
 from tracelens_mcp.engine.results.export import Detail
-from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.launch_links import find_early
 from tracelens_mcp.engine.trace.link import FORMATS_WITH_EARLY_EVENTS
 from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans, MemoryEvents, SyncRecords
 from tracelens_mcp.engine.trace.trace import Trace
-from tracelens_mcp.engine.trace.view import FOREVER, View
+from tracelens_mcp.engine.trace.view import FOREVER
 
 ALL_TIME = (-FOREVER // 2, FOREVER // 2)  # its length fits 64 bits
 
@@ -40,14 +39,6 @@ class Selection:
 
     def __len__(self) -> int:
         return len(self.host) + len(self.gpu)
-
-
-def wanted_in(trace: Trace, scope: Scope, detail: Detail, ahead_ns: int = 0) -> Wanted:
-    """`ahead_ns` is how much later this trace starts than the one whose clock the scope's window is on."""
-    view = View(trace, scope)
-    low = ALL_TIME[0] if scope.start_us is None else view.window[0] - ahead_ns
-    high = ALL_TIME[1] if scope.end_us is None else view.window[1] - ahead_ns
-    return Wanted(detail, scope.device, view.steps, (low, high))
 
 
 def select(trace: Trace, wanted: Wanted) -> Selection:

@@ -10,14 +10,14 @@ import numpy as np
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job
-from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks
-from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted, select, wanted_in
+from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks, is_steady, of_ranks, wanted_of_each
+from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted, select
 from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
 from tracelens_mcp.engine.outputs.exporting import exported, gzip_suffix, output_file, output_folder
 from tracelens_mcp.engine.progress import report_progress
 from tracelens_mcp.engine.results.export import Detail, Export, Split
 from tracelens_mcp.engine.scope import Scope
-from tracelens_mcp.engine.text import duration, plural, runs, shorten
+from tracelens_mcp.engine.text import duration, plural
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.trace import Trace
 
@@ -44,43 +44,31 @@ def split_steps(
 ) -> Export:
     """With several ranks, each piece is a folder that loads as a job."""
     parts = chosen_ranks(job, ranks) if ranks else [job.part(scope.rank)]
-    split = split or ("phase" if scope.phase else "window" if str(scope.step).lower() == "steady" else "step")
+    split = split or ("phase" if scope.phase else "window" if is_steady(scope) else "step")
     folder, extension = output_folder(destination, output), f".json{gzip_suffix(output)}"
-    # Steadiness is judged once, so that all ranks are cut alike.
-    scope = _with_step_numbers(job.trace(parts[0].rank), scope)
-    pieces = []
-    for part in parts:
-        trace, tail = job.trace(part.rank), f"/rank{part.rank}" if len(parts) > 1 else ""
-        wanted = wanted_in(trace, scope, detail or "stacks")
-        for name, steps in _runs(trace, wanted, split):
-            path = check_trace_path(job, destination, folder / f"{name}{tail}{extension}")
-            pieces.append(_Piece(part.rank, wanted, steps, path))
-    for done, piece in enumerate(pieces):
-        report_progress(done / len(pieces), f"Writing file {done + 1} of {len(pieces)}")
-        _write(job.trace(piece.rank), piece, destination)
-    first = job.trace(parts[0].rank)
-    numbers = [part.rank for part in parts if part.rank is not None]
-    return exported(
-        "steps",
-        [piece.path for piece in pieces],
-        f"a trace for each {_PIECES[split]}" + (f" of rank {shorten(runs(numbers))}" if numbers else ""),
-        [*job.notices, *first.metadata.notices, *_between_steps(first)],
-        next="Pass a piece to any tool as `trace`, or open it at ui.perfetto.dev.",
-    )
-
-
-def _with_step_numbers(trace: Trace, scope: Scope) -> Scope:
-    if not len(trace.steps):
+    if not all(part.summary.step_count for part in parts):
         raise TraceLensError(
             "not_available",
             "This trace marks no steps. Record with a profiler schedule and prof.step(), "
             "or cut it with format=perfetto, start_us and end_us.",
         )
-    steps = wanted_in(trace, dataclasses.replace(scope, phase=None), "stacks").steps
-    if steps is None:
-        return scope
-    numbers = trace.steps.number[steps]
-    return dataclasses.replace(scope, step=f"{numbers.min()}-{numbers.max()}")
+    pieces = []
+    for trace, wanted in wanted_of_each(job, parts, scope, detail or "stacks"):
+        rank = trace.metadata.rank
+        ending = f"/rank{rank}{extension}" if len(parts) > 1 else extension
+        for name, steps in _runs(trace, wanted, split):
+            pieces.append(_Piece(rank, wanted, steps, check_trace_path(job, destination, folder / (name + ending))))
+    for done, piece in enumerate(pieces):
+        report_progress(done / len(pieces), f"Writing file {done + 1} of {len(pieces)}")
+        _write(job.trace(piece.rank), piece, destination)
+    first = job.trace(parts[0].rank)
+    return exported(
+        "steps",
+        [piece.path for piece in pieces],
+        f"a trace for each {_PIECES[split]}{of_ranks(parts)}",
+        [*job.notices, *first.metadata.notices, *_between_steps(first)],
+        next="Pass a piece to any tool as `trace`, or open it at ui.perfetto.dev.",
+    )
 
 
 def _runs(trace: Trace, wanted: Wanted, split: Split) -> Iterator[tuple[str, Ints]]:

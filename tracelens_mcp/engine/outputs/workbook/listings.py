@@ -73,7 +73,7 @@ def system_sheets(subject: Subject) -> Iterator[Sheet]:
     yield listing(subject, "steps", "Each step.", "no steps are marked", partial(steps, view, subject.arch))
     yield listing(subject, "memory_at_peak", "Who holds memory at its peak.", "no memory events", partial(memory, view))
     if len(subject.job.parts) > 1 or len(view.trace.busy_by_device()) > 1:
-        by_gpu = partial(timeline_breakdown, subject.job, view.scope)
+        by_gpu = partial(timeline_breakdown, subject.job, view.scope, all_ranks=True)
         yield listing(subject, "gpu_timeline_by_gpu", "The timeline of each GPU.", "one GPU", by_gpu)
 
 
