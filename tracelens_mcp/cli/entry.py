@@ -1,5 +1,6 @@
 """The process: the one place where an error becomes a message and an exit status."""
 
+import gc
 import io
 import logging
 import os
@@ -14,6 +15,7 @@ import click
 from tracelens_mcp.cli.group import root_command
 from tracelens_mcp.cli.output import complain
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.garbage import collect_rarely
 from tracelens_mcp.tools.framework.answer import error_text, fault
 
 BAD_INPUT = 2
@@ -27,7 +29,10 @@ def main() -> NoReturn:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP on purpose
             signal.signal(number, _unwind)
-    sys.exit(run(sys.argv[1:]))
+    collect_rarely()
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter searches every object for cycles once more on its way out
+    sys.exit(status)
 
 
 def run(words: Sequence[str]) -> int:

@@ -40,3 +40,22 @@ def report_progress(share: float, message: str) -> None:
     check_cancelled()
     if watcher := _watcher.get():
         watcher.on_progress(share, message)
+
+
+_chores: ContextVar[list[Callable[[], None]] | None] = ContextVar("chores", default=None)
+
+
+@contextmanager
+def meanwhile(chore: Callable[[], None]) -> Iterator[None]:
+    """Have `chore` run, on this thread, if the block comes to wait for another process."""
+    token = _chores.set([chore])
+    try:
+        yield
+    finally:
+        _chores.reset(token)
+
+
+def do_chores() -> None:
+    chores = _chores.get()
+    while chores:
+        chores.pop()()

@@ -9,37 +9,22 @@ from tracelens_mcp.engine.results.findings import FindingRow, Findings
 from tracelens_mcp.engine.text import duration, escape
 from tracelens_mcp.tools.framework.arguments import MAX_ROWS, PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
-from tracelens_mcp.tools.framework.evidence import evidence_calls
-from tracelens_mcp.tools.framework.references import ReferenceArguments
-from tracelens_mcp.tools.framework.scoping import CostedArguments
+from tracelens_mcp.tools.framework.rankings import RankingArguments
 
 
-class FindingsArguments(PagedArguments, ReferenceArguments, CostedArguments):
+class FindingsArguments(PagedArguments, RankingArguments):
     limit: int = Field(default=6, ge=1, le=MAX_ROWS)
     """Rows to return."""
 
 
 def run(arguments: FindingsArguments, workspace: Workspace) -> Findings:
     from tracelens_mcp.engine.findings.listing import list_findings
-    from tracelens_mcp.engine.findings.ranking import rank_findings
 
-    if arguments.reference is not None:
-        return _against_reference(arguments, workspace)
-    arch = arguments.given_arch(workspace)
-    ranking = rank_findings(arguments.job(workspace), arguments.scope, arch)
-    return list_findings(ranking, evidence_calls(ranking.case, arch=arguments.arch), arguments.page)
-
-
-def _against_reference(arguments: FindingsArguments, workspace: Workspace) -> Findings:
-    from tracelens_mcp.engine.findings.comparative import rank_against
-    from tracelens_mcp.engine.findings.listing import list_findings
-
-    pair, _ = arguments.pair(workspace, arguments.given_arch(workspace), median_ranks=True)
-    ranking = rank_against(pair)
-    to_call = evidence_calls(ranking.case, arch=arguments.arch, **arguments.reference_arguments(pair))
+    ranking, to_call = arguments.ranking(workspace)
     result = list_findings(ranking, to_call, arguments.page)
-    result.warnings = ranking.case.notices
-    result.next = "Make a finding's evidence calls to see its numbers; write_analysis with reference gives the report."
+    if arguments.reference is not None:
+        result.warnings = list(ranking.case.notices)  # these say which run each is about
+        result.next = "Make a finding's evidence calls to see its numbers; write_analysis with reference reports them."
     return result
 
 

@@ -1,8 +1,6 @@
 """The `write_analysis` tool."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +9,7 @@ from pydantic import Field
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.progress import meanwhile
 from tracelens_mcp.engine.results.write_analysis import Headline, WrittenAnalysis
 from tracelens_mcp.engine.text import duration, escape, table
 from tracelens_mcp.tools.framework.arguments import Arguments
@@ -79,7 +78,7 @@ def _on_trace(folder: Path, arguments: WriteAnalysisArguments, workspace: Worksp
 
 def _standalone(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tuple[Report, tuple[Path, ...]]":
     arch = arguments.given_arch(workspace)
-    with _importing_matplotlib():
+    with meanwhile(_prepare):
         job = arguments.job(workspace)
 
     from tracelens_mcp.engine.findings.ranking import rank_findings
@@ -92,21 +91,16 @@ def _comparative(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tu
     from tracelens_mcp.engine.findings.comparative import rank_against
     from tracelens_mcp.engine.outputs.report.comparative import comparative_report
 
-    with _importing_matplotlib():
+    with meanwhile(_prepare):
         pair, inputs = arguments.pair(workspace, arguments.given_arch(workspace), median_ranks=True)
     return comparative_report(pair, rank_against(pair)), inputs
 
 
-@contextlib.contextmanager
-def _importing_matplotlib() -> Iterator[None]:
-    from tracelens_mcp.engine.outputs.plots.canvas import import_matplotlib
+def _prepare() -> None:
+    """A second or so of imports, which costs nothing while a parser process works."""
+    from tracelens_mcp.engine.outputs.report.preparation import prepare
 
-    importing = threading.Thread(target=import_matplotlib)
-    importing.start()
-    try:
-        yield
-    finally:
-        importing.join()
+    prepare()
 
 
 def _headline(ranked: "Ranked", ranking: "Ranking") -> Headline:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.idle_gaps.summary import slowed_by_profiler
 from tracelens_mcp.engine.analyses.replay import predict_totals
 from tracelens_mcp.engine.findings.compute import RULES as COMPUTE_RULES
 from tracelens_mcp.engine.findings.finding import Case, Finding, Rule
@@ -81,7 +82,7 @@ def rank(case: Case, findings: Iterable[Finding]) -> Ranking:
     for finding in ordered:
         in_tier[finding.tier] += 1
         priorities[finding] = in_tier[finding.tier]
-    ranked = [Ranked(each, priorities[each], wall.get(each), _caveat(each, wall, priorities)) for each in ordered]
+    ranked = [Ranked(each, priorities[each], wall.get(each), _caveat(case, each, wall, priorities)) for each in ordered]
     return Ranking(case, ranked, totals[-1] if totals else None)
 
 
@@ -101,7 +102,7 @@ def _examine(case: Case) -> Iterator[Finding]:
                 yield finding
 
 
-def _caveat(finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
+def _caveat(case: Case, finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
     if finding not in wall or not finding.saving or wall[finding] >= HELD_BACK_SHARE * finding.saving.mid_us:
         return finding.caveat
     blocked = wall[finding] < BLOCKED_SHARE * finding.saving.mid_us
@@ -114,6 +115,8 @@ def _caveat(finding: Finding, wall: dict[Finding, float], priorities: dict[Findi
     else:
         advice = "the host or another stream then sets the pace; what_if with this finding shows which"
     limited = f"Alone, this saves {duration(wall[finding])} end to end: {advice}."
+    if finding.tier != "system" and slowed_by_profiler(case.view):
+        limited += " Recording Python frames slowed the host, so more may remain without the profiler."
     return f"{limited} {finding.caveat}" if finding.caveat else limited
 
 

@@ -44,10 +44,16 @@ def read_pool(content: bytes) -> list[bytes]:
 
 def _write(columns: dict[str, Any], path: Path) -> None:
     table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
-    encodings = {name: "DELTA_BINARY_PACKED" for name in columns if pa.types.is_integer(columns[name].type)}
+    encodings = {name: "BYTE_STREAM_SPLIT" for name in columns if pa.types.is_integer(columns[name].type)}
     with path.open("wb") as file:
         pq.write_table(
-            table, file, compression="lz4", use_dictionary=False, write_statistics=False, column_encoding=encodings
+            table,
+            file,
+            compression="lz4",
+            column_encoding=encodings,  # a column's high bytes hardly vary, so apart they compress to nothing
+            use_dictionary=False,
+            write_statistics=False,
+            write_batch_size=2**16,
         )
 
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.loading import worker
-from tracelens_mcp.engine.progress import Cancelled, check_cancelled, report_progress
+from tracelens_mcp.engine.progress import Cancelled, check_cancelled, do_chores, report_progress
 
 T = TypeVar("T")
 
@@ -126,6 +126,7 @@ class Pool:
             try:
                 while wait(futures, timeout=POLL_S).not_done:
                     report_progress(sum(shares) / len(shares), label)
+                    do_chores()
                 check_cancelled()
                 return [future.result() for future in futures]
             finally:

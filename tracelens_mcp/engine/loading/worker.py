@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.garbage import collect_rarely
 from tracelens_mcp.engine.progress import Watcher, watched_by
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ SETTINGS_PREFIX = "TRACELENS_"
 
 
 def main() -> None:
+    collect_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies

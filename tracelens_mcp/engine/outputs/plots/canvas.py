@@ -20,12 +20,6 @@ OTHER, COMMUNICATION, COPIES, IDLE = "#8C8C8C", "#D55E00", "#E69F00", "#DDDDDD"
 _drawing = threading.Lock()  # matplotlib's settings and font cache are global
 
 
-def import_matplotlib() -> None:
-    """Takes about half a second, so it is worth doing while a parser process works."""
-    import matplotlib.backends.backend_agg
-    import matplotlib.figure  # noqa: F401
-
-
 def png(draw: Callable[["Axes"], None], height_inches: float, left: float = 0.09, right: float = 0.97) -> bytes:
     """Margins are fixed because matplotlib's automatic layout draws everything twice."""
     with _drawing, warnings.catch_warnings():

@@ -67,7 +67,7 @@ def markdown(report: Report, notes: Sequence[tuple[str, str]] = ()) -> str:
         return [text for finding, text in notes if finding.lower() == target]
 
     cards = [Card.of(ranked, ranking, notes_on(ranked.id)) for ranked in ranking.findings]
-    return _template().render(
+    return template().render(
         report=report,
         remarks=ranking.case.remarks,
         summary_notes=notes_on("summary"),
@@ -96,7 +96,7 @@ def _priorities(cards: Sequence[Card]) -> Markup | None:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template() -> jinja2.Template:
     environment = jinja2.Environment(
         finalize=lambda value: escape(value) if isinstance(value, str) else value,
         undefined=jinja2.StrictUndefined,

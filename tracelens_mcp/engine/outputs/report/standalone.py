@@ -8,7 +8,7 @@ from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.analyses.top_ops import top_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, Saving
-from tracelens_mcp.engine.findings.ranking import TOP_FIXES, Ranking
+from tracelens_mcp.engine.findings.ranking import HELD_BACK_SHARE, TOP_FIXES, Ranking
 from tracelens_mcp.engine.outputs.report import appendix
 from tracelens_mcp.engine.outputs.report.cards import score
 from tracelens_mcp.engine.outputs.report.document import Report
@@ -153,6 +153,9 @@ def verdict(ranking: Ranking) -> str:
     if len(scored) > 1 and (after_us := ranking.top_fixes_total_us) is not None:
         fixes = "three" if len(scored) >= TOP_FIXES else "two"
         sentence += f" With the top {fixes} fixes together, a replay of the run predicts {duration(after_us)}."
+    saving = first.finding.saving
+    if saving and worth_us < HELD_BACK_SHARE * saving.mid_us and first.finding.tier != "system":
+        sentence += f" {first.id} removes {duration(saving.mid_us)} of kernel time; its caveat says why less remains."
     return sentence
 
 
