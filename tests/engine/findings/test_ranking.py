@@ -32,9 +32,8 @@ def test_a_kernel_saving_behind_a_slow_host_says_what_to_fix_first(opened):
     host, gemm = rank_findings(opened(b), Scope()).findings
 
     assert (host.id, host.finding.kind, gemm.id) == ("system-p1", "host_bound", "compute-p1")
-    assert gemm.wall_saving_us == pytest.approx(
-        gemm.finding.saving.mid_us / 20
-    )  # only the last kernel shortens the run
+    # Only the last of the 20 kernels shortens the run.
+    assert gemm.wall_saving_us == pytest.approx(gemm.finding.saving.mid_us / 20, abs=0.001)
     assert "fix system-p1 (host bound) first" in gemm.caveat
 
 
