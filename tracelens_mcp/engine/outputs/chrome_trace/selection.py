@@ -45,16 +45,18 @@ def select(trace: Trace, wanted: Wanted) -> Selection:
     events = _gpu_events(trace, wanted)
     gpu = _cut(trace, events, wanted.window)
     period = _host_period(trace, gpu, wanted)
-    spans = _of_detail(trace, gpu, wanted.detail) & ~_strays(trace, gpu, wanted.steps)
-    spans &= period.overlap(trace.host.start, np.maximum(trace.host.end, trace.host.start + 1)) > 0
-    host = _without_shapes(trace, events, gpu).take(spans)
+    spans = _touching(period, trace.host.start, trace.host.end)
+    spans &= _of_detail(trace, gpu, wanted.detail) & ~_strays(trace, gpu, wanted.steps)
+    rows = np.flatnonzero(spans)
+    host = trace.host.take(rows)
+    host = host.replace(args=np.where(np.isin(rows, _partial_ops(trace, events, gpu)), NONE, host.args))
     memory, syncs = trace.recording.memory, trace.recording.syncs
     with_host = wanted.detail in ("ops", "stacks")
     return Selection(
         trace,
         _clipped(host, period),
         gpu,
-        memory.take(with_host & (period.overlap(memory.time, memory.time + 1) > 0)),
+        memory.take(with_host & _touching(period, memory.time, memory.time)),
         syncs.take(with_host & np.isin(syncs.correlation, host.correlation)),
         _backward_nodes(trace, spans),
     )
@@ -95,6 +97,13 @@ def _host_period(trace: Trace, gpu: GpuEvents, wanted: Wanted) -> Intervals:
     return (period & Intervals.union(host.start[first], host.end[last])) | launched
 
 
+def _touching(period: Intervals, start: Ints, end: Ints) -> Mask:
+    """Splitting asks this once for every step, so two comparisons rule out most rows first."""
+    near: Mask = (start < period.end.max(initial=ALL_TIME[0])) & (end >= period.start.min(initial=ALL_TIME[1]))
+    near[near] = period.overlap(start[near], np.maximum(end[near], start[near] + 1)) > 0
+    return near
+
+
 def _of_detail(trace: Trace, gpu: GpuEvents, detail: Detail) -> Mask:
     kind = trace.host.kind
     if detail in ("ops", "stacks"):
@@ -119,18 +128,16 @@ def _strays(trace: Trace, gpu: GpuEvents, steps: Mask | None) -> Mask:
     return strays
 
 
-def _without_shapes(trace: Trace, events: Mask, gpu: GpuEvents) -> HostSpans:
+def _partial_ops(trace: Trace, events: Mask, gpu: GpuEvents) -> Ints:
     """An op that keeps only part of its GPU time loses its shapes, or it would seem to run faster than it did."""
     whole = trace.gpu.end - trace.gpu.start
     shortened = ~events & ~trace.gpu.communication
     shortened[events] = gpu.end - gpu.start < whole[events]
     if not shortened.any():
-        return trace.host
+        return gpu.op[:0]
     costed = costed_ops(trace).op
-    partial = np.intersect1d(costed[shortened], costed[events & ~trace.gpu.communication])
-    args = trace.host.args.copy()
-    args[partial[partial >= 0]] = NONE
-    return trace.host.replace(args=args)
+    kept = costed[events & ~trace.gpu.communication]
+    return kept[np.isin(kept, costed[shortened], kind="table")]
 
 
 def _clipped(host: HostSpans, period: Intervals) -> HostSpans:
@@ -146,6 +153,7 @@ def _clipped(host: HostSpans, period: Intervals) -> HostSpans:
 
 def _backward_nodes(trace: Trace, spans: Mask) -> Ints:
     host = trace.host
-    ops = np.flatnonzero(spans & lookup(spans, host.forward, False))
+    ops = np.flatnonzero(spans)
+    ops = ops[lookup(spans, host.forward[ops], False)]
     outermost: Ints = ops[lookup(host.forward, trace.layer(HostKind.OP).parent_of(ops)) != host.forward[ops]]
     return outermost
