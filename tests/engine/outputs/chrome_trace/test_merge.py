@@ -190,6 +190,21 @@ def test_kernels_that_overlap_on_a_stream_get_tracks_of_their_own(ask, workspace
     assert workspace.open(copy).trace().metadata.streams == ("7",)
 
 
+def test_a_clock_that_collectives_show_to_be_off_is_corrected(ask, tmp_path):
+    def train(b):
+        for _ in range(5):
+            b.collective("all_reduce", 64, 50)
+            b.synchronize()
+
+    job = write_ranks(run_ranks(train, 2, per_rank=lambda rank: {"clock_offset_us": rank * 3000}), tmp_path / "job")
+
+    result = ask("export", trace=job, format="perfetto", output=tmp_path / "m.json").result
+
+    assert len({event["ts"] + event["dur"] for event in events_of(tmp_path / "m.json", "kernel")}) == 5
+    assert [notice.code for notice in result.warnings] == ["clocks_aligned"]
+    assert "Rank 1 moved by up to 3.00 ms" in result.warnings[0].message
+
+
 def test_ranks_on_unrelated_clocks_are_warned_about(ask, tmp_path):
     builders = run_ranks(lambda b: b.kernel("k", 10), 2, per_rank=lambda rank: {"clock_offset_us": rank * 10**7})
 

@@ -11,6 +11,7 @@ from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted
 from tracelens_mcp.engine.results.export import Detail
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import runs, shorten
+from tracelens_mcp.engine.trace.tables import Metadata
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -42,19 +43,24 @@ def is_steady(scope: Scope) -> bool:
     return str(scope.step).strip().lower() == "steady"
 
 
-def wanted_of_each(job: Job, parts: Sequence[Part], scope: Scope, detail: Detail) -> Iterator[tuple[Trace, Wanted]]:
+def metadata_of(parts: Sequence[Part]) -> list[Metadata]:
+    """With the rank that each has in its job, which its file may not say."""
+    return [dataclasses.replace(part.summary.metadata, rank=part.rank) for part in parts]
+
+
+def wanted_of_each(job: Job, ranks: Sequence[Metadata], scope: Scope, detail: Detail) -> Iterator[tuple[Trace, Wanted]]:
     """Loads one rank at a time. The first says which steps are steady, and its clock places the time window."""
-    if len(parts) > 1 and is_steady(scope):
-        first = View(job.trace(parts[0].rank), Scope(device=scope.device, step=scope.step))
+    if len(ranks) > 1 and is_steady(scope):
+        first = View(job.trace(ranks[0].rank), Scope(device=scope.device, step=scope.step))
         numbers = first.trace.steps.number[first.steps]
         scope = dataclasses.replace(scope, step=f"{numbers.min()}-{numbers.max()}")
-    for part in parts:
-        trace = job.trace(part.rank)
+    for metadata in ranks:
+        trace = job.trace(metadata.rank)
         try:
             view = View(trace, scope)
         except TraceLensError as error:
-            raise TraceLensError(error.code, f"Rank {part.rank}: " * (len(parts) > 1) + error.message) from None
-        ahead_ns = trace.metadata.base_ns - parts[0].summary.metadata.base_ns
+            raise TraceLensError(error.code, f"Rank {metadata.rank}: " * (len(ranks) > 1) + error.message) from None
+        ahead_ns = metadata.base_ns - ranks[0].base_ns
         low = ALL_TIME[0] if scope.start_us is None else view.window[0] - ahead_ns
         high = ALL_TIME[1] if scope.end_us is None else view.window[1] - ahead_ns
         yield trace, Wanted(detail, scope.device, view.steps, (low, high))

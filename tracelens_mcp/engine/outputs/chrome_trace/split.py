@@ -10,7 +10,13 @@ import numpy as np
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job
-from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks, is_steady, of_ranks, wanted_of_each
+from tracelens_mcp.engine.outputs.chrome_trace.ranks import (
+    chosen_ranks,
+    is_steady,
+    metadata_of,
+    of_ranks,
+    wanted_of_each,
+)
 from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted, select
 from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
 from tracelens_mcp.engine.outputs.exporting import exported, gzip_suffix, output_file, output_folder
@@ -53,7 +59,7 @@ def split_steps(
             "or cut it with format=perfetto, start_us and end_us.",
         )
     pieces = []
-    for trace, wanted in wanted_of_each(job, parts, scope, detail or "stacks"):
+    for trace, wanted in wanted_of_each(job, metadata_of(parts), scope, detail or "stacks"):
         rank = trace.metadata.rank
         ending = f"/rank{rank}{extension}" if len(parts) > 1 else extension
         for name, steps in _runs(trace, wanted, split):

@@ -29,11 +29,12 @@ class Written:
 
 
 def write_trace(file: IO[bytes], ranks: Sequence[Metadata], selections: Iterable[Selection]) -> Written:
+    """Each rank starts at the `base_ns` given in `ranks`."""
     base_ns = min(metadata.base_ns for metadata in ranks) - _LEAD_NS
     file.write(json.dumps(header(ranks, base_ns))[:-1].encode() + b', "traceEvents": [')
     written, pids, id_base, separator = Written(), Numbers(), 0, "\n"
-    for selection in selections:
-        shift_ns = selection.trace.metadata.base_ns - base_ns
+    for metadata, selection in zip(ranks, selections, strict=True):
+        shift_ns = metadata.base_ns - base_ns
         events = Events(selection, Tracks(selection, pids), shift_ns, id_base, stamp_rank=len(ranks) > 1)
         lines = iter(events)
         while batch := ",\n".join(islice(lines, _EVENTS_PER_WRITE)):
