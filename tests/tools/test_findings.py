@@ -1,3 +1,7 @@
+import pytest
+
+from tests.synthetic.kernel_bundles import dispatch_folder, thread_trace, write_csv
+from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.synthetic import transformer_training
 
 
@@ -12,3 +16,19 @@ def test_every_piece_of_evidence_can_be_called_as_it_stands_and_keeps_the_scope(
         shown = ask(call.tool, **call.arguments).data
         assert shown["scope"]["steps"] == "11-12" if "scope" in shown else call.arguments["trace"] == job.id
         assert shown.get("arch") in (None, "H200-SXM")
+
+
+def test_a_kernel_capture_with_no_timeline_is_sent_to_the_kernel_tools(ask, tmp_path):
+    thread_trace(tmp_path)
+    with pytest.raises(TraceLensError, match=r"unsupported_format.*counters.*bubbles"):
+        ask("findings", trace=tmp_path)
+
+
+def test_a_timeline_in_a_kernel_capture_points_to_the_kernel_tools(ask, tmp_path):
+    thread_trace(dispatch_folder(tmp_path))
+    header = ["Kind", "Agent_Id", "Queue_Id", "Dispatch_Id", "Kernel_Name", "Start_Timestamp", "End_Timestamp"]
+    write_csv(tmp_path / "run_kernel_trace.csv", [header, ["KERNEL_DISPATCH", 1, 1, 7, "gemm_0", 1000, 9000]])
+
+    result = ask("findings", trace=tmp_path).result
+
+    assert (result.total_us, result.warnings[0].code) == (8, "kernel_capture")

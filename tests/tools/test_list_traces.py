@@ -1,3 +1,4 @@
+from tests.synthetic.kernel_bundles import counter_pass, dispatch_folder, thread_trace
 from tracelens_mcp.synthetic import TraceBuilder
 
 
@@ -17,3 +18,14 @@ def test_traces_are_found_by_content_in_subfolders_and_largest_first(ask, tmp_pa
         (str(path), "pytorch", path.stat().st_size)
         for path in (tmp_path / "runs" / "large.dat", tmp_path / "small.json")
     ]
+
+
+def test_each_kernel_capture_is_listed_once_by_its_top_folder(ask, tmp_path):
+    for tag in ("big", "small"):
+        thread_trace(dispatch_folder(tmp_path / "gemm", tag))
+    counter_pass(tmp_path / "copy" / "1_counter_collection.csv", {"TCC_HIT_sum": 1})
+
+    result = ask("list_traces", path=tmp_path).result
+
+    assert result.kernel_captures == [str(tmp_path / "copy"), str(tmp_path / "gemm")]
+    assert not result.warnings

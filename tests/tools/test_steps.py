@@ -84,7 +84,8 @@ def test_a_server_is_steady_at_full_load_however_slow_its_prefills(steps):
     assert (result.steady.steps, result.steady.inter_token_us, result.outliers) == ("2-8", 1000, [])
     assert result.steady.tokens_per_s == pytest.approx((119 + 6 * 20) / (5000 + 6 * 1000) * 1e6, rel=1e-4)
     row = result.rows[3]
-    assert (row.phase, row.requests, row.tokens, row.per_token_us, row.gap_before_us) == ("decode", 20, 20, 45, 100)
+    assert (row.phase, row.requests, row.tokens, row.gap_before_us) == ("decode", 20, 20, 100)
+    assert row.amortised_token_us == 45
 
 
 def test_a_first_step_behind_earlier_work_is_warned_about(steps):
@@ -93,6 +94,19 @@ def test_a_first_step_behind_earlier_work_is_warned_about(steps):
     with b.step(0):
         b.kernel("k", 100)
     assert "earlier_work" in [notice.code for notice in steps(b).warnings]
+
+
+def test_token_rates_leave_out_the_wait_behind_earlier_work(steps):
+    b = TraceBuilder()
+    b.early_kernel("k", 5000)
+    with b.annotation("execute_context_0(0)_generation_20(20)"):
+        b.kernel("k", 1000)
+
+    result = steps(b)
+
+    assert result.rows[0].duration_us == pytest.approx(6000, abs=10)
+    assert result.rows[0].amortised_token_us == pytest.approx(50, rel=0.01)
+    assert result.steady.tokens_per_s == pytest.approx(20_000, rel=0.01)
 
 
 def test_the_spread_names_the_slowest_rank(ask, tmp_path):

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
 
 _IDENTIFIERS = {"rank", "node", "step", "sender", "receiver", "last_rank", "straggler_rank"}  # written without commas
+_COLLECTIVE_COLUMNS = (
+    "Bytes and times are one rank's, summed over the count; skews are per call. time_us is mostly wait_us (for the "
+    "last rank to arrive) and latency_us (the transfer)."
+)
 
 
 class CollectiveArguments(PagedArguments, ArchArguments, ScopeArguments):
@@ -64,12 +68,13 @@ def render(result: CollectiveReport) -> str:
             f"{plural(late.out_of, 'synchronising collective')}, and {escape(late.explanation)}."
         )
         if late.peer_exposed_wait_us is not None:
-            parts[-1] += f" Rank {late.peer_rank} loses {duration(late.peer_exposed_wait_us)} to waiting."
+            parts[-1] += f" A typical rank, {late.peer_rank}, loses {duration(late.peer_exposed_wait_us)} to waiting."
     elif result.rank_count > 1:
         parts.append("No straggler is named for the job.")
     if result.rows:
         columns = [name for name, _ in result.rows[0] if any(getattr(row, name) is not None for row in result.rows)]
         parts.append(table(columns, ([_cell(name, getattr(row, name)) for name in columns] for row in result.rows)))
+        parts += [_COLLECTIVE_COLUMNS] if result.view in ("collectives", "sizes") else []
     if result.picture:
         parts.append(f"Heat map: {escape(result.picture)}")
     return "\n\n".join(parts)

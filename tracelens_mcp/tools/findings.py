@@ -4,12 +4,16 @@ import json
 
 from pydantic import Field
 
+from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.findings import FindingRow, Findings
 from tracelens_mcp.engine.text import duration, escape
 from tracelens_mcp.tools.framework.arguments import MAX_ROWS, PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.rankings import RankingArguments
+
+_NO_TIMELINE = ("not_found", "unsupported_format", "empty_trace", "bad_argument")
+_KERNEL_CAPTURE = "a kernel capture. Pass it as `bundle` to counters (what bounds the kernel) or bubbles (its stalls)."
 
 
 class FindingsArguments(PagedArguments, RankingArguments):
@@ -18,6 +22,26 @@ class FindingsArguments(PagedArguments, RankingArguments):
 
 
 def run(arguments: FindingsArguments, workspace: Workspace) -> Findings:
+    try:
+        result = _ranked(arguments, workspace)
+    except TraceLensError as error:
+        if error.code in _NO_TIMELINE and _is_kernel_capture(arguments.trace, workspace):
+            raise TraceLensError("unsupported_format", f"{arguments.trace} is {_KERNEL_CAPTURE}") from None
+        raise
+    if _is_kernel_capture(arguments.trace, workspace):
+        result.warnings.insert(
+            0, Notice("kernel_capture", f"Only the timeline was read, but this is {_KERNEL_CAPTURE}")
+        )
+    return result
+
+
+def _is_kernel_capture(trace: str, workspace: Workspace) -> bool:
+    from tracelens_mcp.engine.kernel.bundle import is_bundle
+
+    return is_bundle(trace, workspace.access)
+
+
+def _ranked(arguments: FindingsArguments, workspace: Workspace) -> Findings:
     from tracelens_mcp.engine.findings.listing import list_findings
 
     ranking, to_call = arguments.ranking(workspace)

@@ -14,20 +14,26 @@ class ListTracesArguments(PagedArguments):
 
 def run(arguments: ListTracesArguments, workspace: Workspace) -> TraceList:
     from tracelens_mcp.engine.analyses.list_traces import list_traces
+    from tracelens_mcp.engine.kernel.bundle import bundles_under
 
-    return list_traces(arguments.path, workspace.access, arguments.page)
+    bundles = bundles_under(workspace.access.readable(arguments.path), workspace.access)
+    return list_traces(arguments.path, workspace.access, arguments.page, bundles)
 
 
 def render(result: TraceList) -> str:
     rows = table(["path", "format", "size"], ((row.path, row.format, size(row.size_bytes)) for row in result.rows))
-    return f"{plural(result.total_rows, 'trace')} in {escape(result.folder)}.\n\n{rows if result.rows else ''}"
+    parts = [f"{plural(result.total_rows, 'trace')} in {escape(result.folder)}.", *([rows] if result.rows else [])]
+    if result.kernel_captures:
+        heading = f"kernel capture (of {result.total_kernel_captures:,})"
+        parts.append(table([heading], ([path] for path in result.kernel_captures)))
+    return "\n\n".join(parts)
 
 
 TOOL = Tool(
     name="list_traces",
     title="List traces",
     description="Find GPU profiler traces in a folder by their content, without loading them: torch.profiler, "
-    "rocprofv3, JAX XPlane and Nsight Systems. Use it when you know the folder but not the file.",
+    "rocprofv3, JAX XPlane and Nsight Systems, and kernel captures. Use it when you know the folder but not the file.",
     toolset="core",
     arguments=ListTracesArguments,
     result=TraceList,

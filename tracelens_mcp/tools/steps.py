@@ -24,7 +24,7 @@ def render(result: Steps) -> str:
     sentences = [f"Steps on {result.scope.describe()}."]
     if result.steady:
         sentences += _steady_sentences(result.steady)
-    if result.arch and result.peak_tflops:
+    if result.arch and result.peak_tflops and any(row.mfu_pct is not None for row in result.rows):
         sentences.append(f"Utilisation is of {escape(result.arch)}'s {result.peak_tflops:g} TFLOPS ({result.math}).")
     if result.outliers:
         sentences.append(f"Outliers: {', '.join(map(str, result.outliers))}.")
@@ -53,7 +53,8 @@ TOOL = Tool(
     name="steps",
     title="Steps",
     description="List training or serving steps: time, MFU and HFU, warm-up, steady state and outliers; for vLLM and "
-    "SGLang also phase, requests, tokens and time per token. Use it for step time, and to pick a step for other tools.",
+    "SGLang also phase, requests, tokens/s and inter-token latency. Use it for step time, and to pick a step for "
+    "other tools.",
     toolset="system",
     arguments=StepsArguments,
     result=Steps,

@@ -123,3 +123,14 @@ def test_real_captures_join_whole(ask, corpus, name):
     assert loaded.graph_joined_pct == 100
     for op in expected["top_ops"]:
         assert rows[op["name"]] == (op["calls"], pytest.approx(op["gpu_us"], abs=0.05))
+
+
+def test_a_capture_beside_a_replay_is_pointed_out_until_it_is_passed(workspace, tmp_path):
+    server = Server(full_sizes=(8,), piecewise_sizes=())
+    replay = server.run([Batch(decodes=8)]).write(tmp_path / "replay.json")
+    assert not workspace.open(replay).notices
+
+    folder = server.write_captures(tmp_path / "capture_traces")
+
+    assert [notice.code for notice in workspace.open(replay).notices] == ["capture_nearby"]
+    assert not workspace.open(replay, folder).notices

@@ -1,5 +1,8 @@
 """Finds traces by their content, without loading them."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.readers.discovery import scan
@@ -7,18 +10,23 @@ from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.list_traces import TraceFile, TraceList
 
 
-def list_traces(path: str, access: Access, page: Page = ALL_ROWS) -> TraceList:
+def list_traces(path: str, access: Access, page: Page = ALL_ROWS, bundles: Sequence[Path] = ()) -> TraceList:
+    """`bundles` are the kernel captures in the folder."""
     folder = access.readable(path)
     rows = [
         TraceFile(path=str(found.files[0]), format=found.format, size_bytes=sum(f.stat().st_size for f in found.files))
         for found in scan(folder, access)
     ]
     rows.sort(key=lambda row: (-row.size_bytes, row.path))
+    hints = ["load_trace with one path, or with a folder that holds one file per rank."] if rows or not bundles else []
+    hints += ["counters and bubbles take a kernel capture as bundle."] if bundles else []
     nothing = Notice("no_traces", f"Nothing in {folder} is a trace. load_trace on a file says why it is not one.")
     return TraceList(
         folder=str(folder),
         rows=page.of(rows),
         **page.fields(len(rows)),
-        warnings=[] if rows else [nothing],
-        next="load_trace with one path, or with a folder that holds one file per rank.",
+        kernel_captures=[str(each) for each in bundles[: page.limit]],
+        total_kernel_captures=len(bundles),
+        warnings=[] if rows or bundles else [nothing],
+        next=" ".join(hints),
     )

@@ -68,6 +68,15 @@ def is_bundle(path: str | Path, access: Access) -> bool:
     return target.suffix == ".ncu-rep" or (bundle.has_captures and not bundle.holds_traces)
 
 
+def bundles_under(path: Path, access: Access) -> list[Path]:
+    """The top folder of each kernel capture in a tree."""
+    found = _scan(path, access)
+    parts = [each.path.parents[1] if each.tag else each.path for each in found.folders]
+    parts += [sheet.path for sheet in found.sheets if sheet.kind not in _CONTEXT_KINDS]
+    homes = (_home(part) for part in parts)
+    return sorted({home if home.is_relative_to(path) else path for home in homes})
+
+
 def open_bundle(path: str | Path, access: Access) -> Bundle:
     bundle = _scan(access.readable(path), access)
     if not bundle.has_captures:

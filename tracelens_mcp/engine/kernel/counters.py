@@ -105,8 +105,9 @@ def _warnings(capture: Capture, hbm_pct: float | None) -> list[Notice]:
 
 
 def _next(capture: Capture, undecided: bool) -> str:
+    steps = ["bubbles shows where the waves stall."] if capture.profile or capture.bundle.folders else []
     if undecided:
-        return "Run the commands in missing, then counters again on the folder that holds all passes."
-    if capture.profile or capture.bundle.folders:
-        return "bubbles shows where the waves stall."
+        steps.append("Run the commands in missing, then counters again on the folder that holds all passes.")
+    if steps:
+        return " ".join(steps)
     return f"For stalls by instruction run {instruction_command(capture.vendor, capture.kernel, 0)}, then bubbles."

@@ -32,6 +32,7 @@ from tracelens_mcp.engine.trace.tables import Recording
 from tracelens_mcp.engine.trace.trace import Trace
 
 DETAILS_FILE = "execution_details.json"
+USUAL_FOLDERS = ("capture_traces", "capture")
 MAX_DETAILS_BYTES = 16 * 2**20
 _ANNOTATION = re.compile(f'"{labels.CAPTURE_ANNOTATION}"'.encode())
 _RANK_IN_HEADER = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
@@ -73,6 +74,16 @@ def find_capture(path: Path, access: Access) -> Capture:
     if listed.keys().isdisjoint(found):  # the files were renamed since
         listed = {}
     return Capture(path, (*found, *details), dict.fromkeys(found) | listed)
+
+
+def nearby_capture_notices(trace: Path, access: Access) -> list[Notice]:
+    """Points to a capture that lies beside a trace. It is not joined unasked, as it may be another run's."""
+    for name in USUAL_FOLDERS:
+        folder = (trace if trace.is_dir() else trace.parent) / name
+        readable = folder.is_dir() and access.allows(folder)
+        if readable and any(one.format == pytorch.FORMAT.name for one in scan(folder, access)):
+            return [Notice("capture_nearby", f"{folder} looks like this run's graph capture. Pass it as `capture`.")]
+    return []
 
 
 def with_capture(replay: Recording, capture: Capture, store: Store) -> Recording:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import Notice, TraceLensError
-from tracelens_mcp.engine.loading.captures import find_capture
+from tracelens_mcp.engine.loading.captures import find_capture, nearby_capture_notices
 from tracelens_mcp.engine.loading.fingerprint import fingerprint
 from tracelens_mcp.engine.loading.ids import Identity, Ids, is_id
 from tracelens_mcp.engine.loading.job import Job
@@ -46,6 +46,8 @@ class Loader:
                 "not_found", f"{path} or its capture has changed since it got the id {expected.id}. Load it again."
             )
         parts, more_notices = self._parts(sources)
+        if capture is None and any(part.summary.graph_event_count for part in parts):
+            more_notices += nearby_capture_notices(path, self.access)
         self._ids.remember(identity)
         return Job(identity.id, path, assign_ranks(parts), capture, [*notices, *more_notices], self.store)
 

@@ -12,3 +12,6 @@ class TraceFile(Model):
 
 class TraceList(Paged[TraceFile]):
     folder: str
+    kernel_captures: list[str]
+    """Folders with counters or a thread trace, each a `bundle` for the kernel tools; at most `limit` of them."""
+    total_kernel_captures: int

@@ -46,8 +46,8 @@ class StepRow(Model):
     phase: Literal["prefill", "decode", "mixed"] | None
     requests: int | None
     tokens: int | None
-    per_token_us: Micros | None
-    """duration_us over tokens."""
+    amortised_token_us: Micros | None
+    """duration_us, less any wait behind earlier work, over the whole batch's tokens. Not a request's latency."""
     spread: RankSpread | None = None
 
 
@@ -61,7 +61,7 @@ class SteadyState(Model):
     mfu_pct: Percent | None
     hfu_pct: Percent | None
     tokens_per_s: Rate | None
-    """Tokens scheduled, prefill included, over the steps and the gaps between them."""
+    """Tokens scheduled, prefill included, over the steps and their gaps, less any wait behind earlier work."""
     inter_token_us: Micros | None
     """The median time from one step's end to the end of a decode step that follows it."""
 

@@ -18,7 +18,7 @@ class TraceArguments(Arguments):
     trace: str
     """Trace file, folder of ranks, or id from load_trace."""
     capture: str | None = None
-    """Graph capture file or folder."""
+    """Trace of CUDA/HIP graph capture, for shapes."""
 
     def job(self, workspace: Workspace) -> "Job":
         return workspace.open(self.trace, self.capture)

@@ -38,6 +38,7 @@ _REPLACEMENTS = (
     ({"rope", "kv_cache"}, "one kernel for the norm, RoPE and cache write, as AITER and FlashInfer offer"),
     ({"rmsnorm", "groupquant"}, "a fused norm and quantisation kernel"),
     ({"elementwise", "groupquant"}, "a fused activation and quantisation kernel"),
+    ({"moe_aux", "rmsnorm"}, "one kernel for the expert layer's edge and the norm beside it"),
     ({"moe_aux"}, "a fused top-k and token-sorting kernel"),
     (set[str](), "one fused kernel: torch.compile, or the engine's fused op"),
 )

@@ -64,6 +64,7 @@ def _row(view: View, step: int, busy: int, arch: Arch | None) -> StepRow:
     host, spans, batch, own = trace.host, trace.steps.span, trace.serving_steps()[step], np.array([step])
     time_ns = int(times.end[step] - times.start[step])
     span = view.span if view.window == whole_device(view).window else whole_device(view).span
+    own_ns = time_ns - _backlog_ns(view, own)
     mfu, hfu = work.utilisation_pct(own, time_ns, arch)
     return StepRow(
         step=int(trace.steps.number[step]),
@@ -80,7 +81,7 @@ def _row(view: View, step: int, busy: int, arch: Arch | None) -> StepRow:
         phase=batch.phase if batch else None,
         requests=batch.requests if batch else None,
         tokens=batch.tokens if batch else None,
-        per_token_us=time_ns / 1000 / batch.tokens if batch and batch.tokens else None,
+        amortised_token_us=own_ns / 1000 / batch.tokens if batch and batch.tokens else None,
     )
 
 
@@ -93,6 +94,7 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
     periods = np.where(follows, times.end[steady] - times.end[steady - 1], durations)
     decodes = follows & np.array([batch is not None and batch.phase == "decode" for batch in batches])
     tokens = [batch.tokens for batch in batches if batch and batch.tokens is not None]
+    own_ns = int(periods.sum()) - _backlog_ns(view, steady)
     mfu, hfu = step_work(whole_device(view)).utilisation_pct(steady, int(durations.sum()), arch)
     return SteadyState(
         steps=shorten(runs(view.trace.steps.number[steady].tolist())),
@@ -102,9 +104,14 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
         max_us=int(durations.max()) / 1000,
         mfu_pct=mfu,
         hfu_pct=hfu,
-        tokens_per_s=1e9 * sum(tokens) / int(periods.sum()) if len(tokens) == len(steady) and periods.sum() else None,
+        tokens_per_s=1e9 * sum(tokens) / own_ns if len(tokens) == len(steady) and own_ns > 0 else None,
         inter_token_us=float(np.median(periods[decodes])) / 1000 if decodes.any() else None,
     )
+
+
+def _backlog_ns(view: View, chosen: Ints) -> int:
+    """Time that the steps spent behind earlier work, which served tokens that the trace does not count."""
+    return int(behind_earlier_work(view).overlap(times_of(view).start[chosen], times_of(view).end[chosen]).sum())
 
 
 def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
@@ -116,6 +123,8 @@ def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
         f"Step {runs(view.trace.steps.number[chosen[delayed]].tolist())} includes {duration(int(behind.sum()) / 1000)} "
         "in which the GPU was still on work from before the recording, so it looks slower than it is. See busy_us."
     )
+    if any(view.trace.serving_steps()):
+        message += " The token rates leave that time out."
     return [Notice("earlier_work", message)]
 
 

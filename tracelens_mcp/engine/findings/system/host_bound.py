@@ -52,7 +52,10 @@ def host_bound(case: Case) -> Iterator[Finding]:
         action=action,
         time_us=time_us,
         saving=saving_of(time_us, GRAPH_SHARE),
-        evidence=[Evidence("idle_gaps", {"cause": "host_bound"}), Evidence("launches", {"view": "short_kernels"})],
+        evidence=[
+            Evidence("idle_gaps", {"cause": "host_bound"}),
+            Evidence("launches", {"view": "short_kernels" if len(short_kernels(view)) else "latency"}),
+        ],
         identification="Idle time before the launch of the next GPU event, without input loading, warm-up and what "
         "blocking calls cause.",
         data=metrics(
