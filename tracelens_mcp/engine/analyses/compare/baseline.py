@@ -29,7 +29,7 @@ FORMAT_KEY = "tracelens_baseline"
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 100
-_HEADER = re.compile(rf'"{FORMAT_KEY}"\s*:\s*(\d{{1,9}})'.encode())
+_HEADER = re.compile(rf'"{FORMAT_KEY}"\s*:\s*(\d{{1,9}})')
 _SNIFFED_BYTES = 4096
 _GROUPINGS: tuple[Tallied, ...] = get_args(Tallied)
 
@@ -81,15 +81,17 @@ def is_baseline(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(_SNIFFED_BYTES)
             file.seek(max(0, path.stat().st_size - _SNIFFED_BYTES))
-            return b'"traceEvents"' not in start and _HEADER.search(start + file.read()) is not None
+            ends = (start + file.read(_SNIFFED_BYTES)).replace(b"\0", b"").decode("latin-1")  # UTF-16 has the zeros
     except OSError:
         return False
+    return '"traceEvents"' not in ends and _HEADER.search(ends) is not None
 
 
 def read_baseline(path: Path, arch: Arch | None = None) -> Baseline:
     if path.stat().st_size > MAX_BYTES:
         raise TraceLensError("too_large", f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a baseline.")
-    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    raw = path.read_bytes()
+    content = raw.decode(json.detect_encoding(raw), "replace")
     if (header := _HEADER.search(content)) and int(header[1]) > VERSION:
         raise TraceLensError(
             "unsupported_format",

@@ -17,7 +17,7 @@ class Contest:
             raise TypeError("findings need the events of the trace")
         self.pair = pair
         self.run = pair.trace.run
-        self.case = Case(self.run.job, self.run.view, self.run.arch)
+        self.case = Case(self.run.job, self.run.view, self.run.arch, whole_job=len(self.run.job.parts) > 1)
         self.case.notices += fairness_notices(pair)
         unlike = any(notice.code in UNLIKE_WORK for notice in self.case.notices)
         self.unlike = _UNLIKE if unlike else None

@@ -8,6 +8,7 @@ from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.findings.comparative.contest import Contest
 from tracelens_mcp.engine.findings.comparative.efficiency import ceiling_caveat, efficiency_sentence
 from tracelens_mcp.engine.findings.comparative.gaps import Gap, summed_us
+from tracelens_mcp.engine.findings.comparative.straggler import with_straggler
 from tracelens_mcp.engine.findings.comparative.tables import compute_table, fusion_table, source_of
 from tracelens_mcp.engine.findings.comparative.wording import words_for
 from tracelens_mcp.engine.findings.finding import DataTable, Evidence, Finding
@@ -25,7 +26,7 @@ def finding_of(contest: Contest, gap: Gap) -> Finding:
     roofline = efficiency_sentence(gap) if tier == "compute" and gap.cause in _CAUSES_WITH_A_ROOFLINE else ""
     source = source_of(contest, gap.main.ours) if gap.cause != "whole_gpu" else None
     exposed = "Exposed, it takes" if gap.category in (COMMUNICATION, MEMCPY) else "This work takes"
-    return Finding(
+    finding = Finding(
         tier=tier,
         kind=_kind(gap),
         category=gap.category,
@@ -49,6 +50,7 @@ def finding_of(contest: Contest, gap: Gap) -> Finding:
         library=library_of(leading(gap.main.ours, lambda leaf: leaf.kernel) or "") if tier == "compute" else None,
         confidence=("high" if gap.main.place else "medium") if tier == "fusion" else None,
     )
+    return with_straggler(contest, finding) if gap.category == COMMUNICATION else finding
 
 
 def _tier(gap: Gap) -> Tier:
