@@ -14,6 +14,10 @@ def runs(tmp_path_factory):
     paths["cut"].write_bytes(paths["base"].read_bytes()[:-200])
     for name, calls in (("long", 120), ("short", 40)):
         paths[name] = record(folder / f"{name}.json", lambda b, calls=calls: [mm(b, 10) for _ in range(calls)])
+    document = json.loads(paths["short"].read_bytes())
+    document["traceEvents"].remove([event for event in document["traceEvents"] if event.get("cat") == "kernel"][-1])
+    paths["dropped"] = folder / "dropped.json"
+    paths["dropped"].write_text(json.dumps(document), encoding="utf-8")
     return {**paths, "missing": folder / "missing.json"}
 
 
@@ -27,6 +31,7 @@ def runs(tmp_path_factory):
         ("erratic", "base", 5, 2, "steps vary too much to tell"),
         ("cut", "base", 5, 2, "The trace lost events"),
         ("base", "cut", 5, 2, "The reference lost events"),
+        ("dropped", "short", 5, 2, "The trace lost events"),
         ("short", "long", 5, 2, "less of it was recorded"),
         ("base", "missing", 5, 2, ""),
         ("base", "base", "nan", 2, ""),

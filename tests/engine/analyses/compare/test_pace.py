@@ -16,7 +16,7 @@ def compare(ask, tmp_path):
     return run
 
 
-def test_noise_is_welchs_interval(compare):
+def test_noise_is_students_interval(compare):
     """Both sides have a deviation of 10 over 3 steps: 4 degrees of freedom, and t = 2.776."""
     result = compare([100, 110, 120], [90, 100, 110]).result
     margin = 3 * 2.776 * math.sqrt(2 * 100 / 3)
@@ -87,3 +87,7 @@ def test_steps_of_different_kinds_are_not_noise(ask, tmp_path):
     result = ask("compare", trace=slow, reference=fast).result
 
     assert (result.verdict, result.noise_us) == ("slower", 0)
+
+
+def test_two_uneven_steps_do_not_excuse_a_run_four_times_slower(compare):
+    assert compare([440, 360], [100, 100]).result.verdict == "slower"

@@ -134,7 +134,7 @@ def test_waiting_for_a_late_rank_names_it(ask, tmp_path):
             for step in range(3):
                 with builder.step(step):
                     mm(builder, 1000 + late_us * (builder.rank == 3))
-                    builder.collective("allreduce", 1024, 100)
+                    builder.collective("all_reduce", 1024, 100)
 
         return write_ranks(run_ranks(program, 4), tmp_path / name)
 

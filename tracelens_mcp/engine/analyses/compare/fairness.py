@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from tracelens_mcp.engine.analyses.compare.matches import same_count
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Role, Side, verdict_of
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.text import duration, plural, shorten
 
 LOST_EVENTS = frozenset(
-    {"truncated", "events_lost", "malformed_events", "unreadable_events", "invalid_gpu_times", "invalid_times"}
-    | {"skipped_file", "file_skipped"}
+    [
+        "truncated",
+        "events_lost",
+        "malformed_events",
+        "unreadable_events",
+        "invalid_gpu_times",
+        "invalid_times",
+        "skipped_file",
+    ]
 )
 UNLIKE_WORK = frozenset({"different_workload", "different_phases", "different_batch", "different_lengths"})
 _NOISY = 0.05  # of the reference's total
@@ -21,7 +29,15 @@ _OUTSIDE_SPAN = 0.1  # of a step
 
 
 def incomplete_sides(pair: Pair) -> list[Role]:
-    return [side.role for side in pair.sides if any(notice.code in LOST_EVENTS for notice in side.facts.notices)]
+    """Launches without a GPU record are usual at a trace's end, so they count only if work is missing in scope."""
+    most = max(side.count(side.facts.launches) for side in pair.sides)
+
+    def lost_events(side: Side) -> bool:
+        codes = {notice.code for notice in side.facts.notices}
+        has_fewer = not same_count(side.count(side.facts.launches), most)
+        return bool(codes & LOST_EVENTS) or ("missing_gpu_records" in codes and has_fewer)
+
+    return [side.role for side in pair.sides if lost_events(side)]
 
 
 def fairness_notices(pair: Pair) -> list[Notice]:

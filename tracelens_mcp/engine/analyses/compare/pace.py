@@ -60,7 +60,7 @@ def samples_of(view: View) -> Samples:
     times = step_times(view.trace.recording, view.device_id)
 
     def uncertainty(chosen: Ints) -> float:
-        return _student_t(1 / (len(chosen) - 1)) * float((times.end - times.start)[chosen].std(ddof=1))
+        return _student_t(2 * (len(chosen) - 1)) * float((times.end - times.start)[chosen].std(ddof=1))
 
     # Leaving out the first step of three costs more in certainty than it gains, unless it is much slower.
     steps = min(steady, steps, key=uncertainty) if len(steady) > 1 else steps
@@ -106,18 +106,19 @@ def pace_of(view: View) -> Pace:
 
 
 def margin(*sides: tuple[float | None, Pace]) -> float | None:
-    """Half the 95% interval of a difference between means per step, given each side's spread (Welch's method)."""
-    terms = [(spread**2 / pace.steps, pace.freedom) for spread, pace in sides if spread is not None and pace.freedom]
-    if len(terms) < len(sides):
+    """Half the 95% interval of a difference between means per step, given each side's spread.
+
+    Welch's degrees of freedom fall to 1 or 2 on short traces with one steady side, and then a run several times
+    slower passes for noise. These are Student's for two samples the size of the smaller.
+    """
+    variances = [spread**2 / pace.steps for spread, pace in sides if spread is not None and pace.freedom]
+    if len(variances) < len(sides):
         return None
-    if not (variance := sum(term for term, _ in terms)):
-        return 0.0
-    inverse_freedom = sum((term / variance) ** 2 / freedom for term, freedom in terms)
-    return math.sqrt(variance) * _student_t(inverse_freedom)
+    return math.sqrt(sum(variances)) * _student_t(2 * min(pace.freedom for _, pace in sides))
 
 
-def _student_t(inverse_freedom: float) -> float:
-    return float(np.interp(inverse_freedom, list(_STUDENT_T), list(_STUDENT_T.values())))
+def _student_t(freedom: int) -> float:
+    return float(np.interp(1 / freedom, list(_STUDENT_T), list(_STUDENT_T.values())))
 
 
 @memoised

@@ -24,9 +24,7 @@ def with_straggler(contest: Contest, finding: Finding) -> Finding:
     late = study.straggler(rank)
     if (late.peer_exposed_wait_us or 0) < _MOSTLY * finding.time_us:
         return finding
-    action = (
-        f"Fix rank {rank}, not the network: compare it with another rank of this job to see what it does more slowly."
-    )
+    action = f"Fix rank {rank}, not the network: compare it with another rank to see what it does more slowly."
     return replace(
         finding,
         kind="straggler",
