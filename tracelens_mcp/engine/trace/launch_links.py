@@ -68,7 +68,7 @@ def launch_notices(recording: Recording) -> list[Notice]:
             "with a launch id that another kernel has too, outside a graph: the time is right, the op may not be.",
         ),
         "missing_gpu_records": (
-            _launches_without_work(recording),
+            len(launches_without_work(recording)),
             "kernel launch call",
             "with no GPU record (dropped by the profiler, or run after it stopped): that work is not counted, "
             "and may look like idle time.",
@@ -78,7 +78,7 @@ def launch_notices(recording: Recording) -> list[Notice]:
 
 
 def _no_gpu_work(recording: Recording) -> Notice:
-    launches = _launches_without_work(recording)
+    launches = len(launches_without_work(recording))
     cause = (
         f"It has {plural(launches, 'kernel launch call')}, so GPU tracing failed or dropped every record"
         if launches
@@ -95,7 +95,8 @@ def _kernels_sharing_a_launch(recording: Recording) -> int:
     return int(counts[single & (counts > 1)].sum())
 
 
-def _launches_without_work(recording: Recording) -> int:
+def launches_without_work(recording: Recording) -> Ints:
+    """Host rows of kernel launches that have no GPU record."""
     host = recording.host
     calls = np.flatnonzero(host.kind == HostKind.API)
     used = np.zeros(len(host), np.bool_)
@@ -106,7 +107,8 @@ def _launches_without_work(recording: Recording) -> int:
     bare = bare[working.overlap(host.start[bare], host.end[bare]) == 0]
     opens, closes = stream_captures(recording)
     capturing = Intervals.union(host.start[opens], host.end[closes])  # captured launches run nothing
-    return int((capturing.overlap(host.start[bare], host.end[bare] + 1) == 0).sum())
+    rows: Ints = bare[capturing.overlap(host.start[bare], host.end[bare] + 1) == 0]
+    return rows
 
 
 def stream_captures(recording: Recording) -> tuple[Ints, Ints]:

@@ -12,7 +12,7 @@ from typing import Any, Self, get_args
 
 import pydantic
 
-from tracelens_mcp.engine.analyses.compare.fairness import LOST_EVENTS
+from tracelens_mcp.engine.analyses.compare.fairness import lost_events
 from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
 from tracelens_mcp.engine.analyses.compare.run import Amount, Facts, Leaf, Place, Run, SpanKind, Tallied, Tally, Whole
 from tracelens_mcp.engine.errors import Notice, TraceLensError
@@ -113,7 +113,7 @@ def read_baseline(path: Path, arch: Arch | None = None) -> Baseline:
 def save_baseline(job: Job, view: View, output: Path | str, destination: Destination) -> tuple[Path, list[Notice]]:
     """The file, and what would weaken comparisons with it."""
     run = RecordedRun(job, view)
-    if lost := next((notice for notice in run.facts.notices if notice.code in LOST_EVENTS), None):
+    if lost := lost_events(run.facts):
         raise TraceLensError("corrupt_trace", f"A trace that lost events is no baseline. {lost.message}")
     notices = list(run.facts.notices)
     if run.facts.pace.uneven:

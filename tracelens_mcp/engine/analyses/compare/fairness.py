@@ -3,22 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracelens_mcp.engine.analyses.compare.matches import same_count
-from tracelens_mcp.engine.analyses.compare.pair import Pair, Role, Side, verdict_of
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
+from tracelens_mcp.engine.analyses.compare.run import Facts
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.text import duration, plural, shorten
 
-LOST_EVENTS = frozenset(
-    [
-        "truncated",
-        "events_lost",
-        "malformed_events",
-        "unreadable_events",
-        "invalid_gpu_times",
-        "invalid_times",
-        "skipped_file",
-    ]
+_LOST_EVENTS = (
+    "truncated",
+    "events_lost",
+    "malformed_events",
+    "unreadable_events",
+    "invalid_gpu_times",
+    "invalid_times",
+    "skipped_file",
 )
+_UNRECORDED_SHARE = 0.01  # a few launches at the very end of a trace often have no record
 UNLIKE_WORK = frozenset({"different_workload", "different_phases", "different_batch", "different_lengths"})
 _NOISY = 0.05  # of the reference's total
 _FEW_EVENTS = 10  # too few to say what kind of workload a run is
@@ -28,16 +27,11 @@ _SHARED_WORK = 0.3  # of GPU time, in categories that both runs have
 _OUTSIDE_SPAN = 0.1  # of a step
 
 
-def incomplete_sides(pair: Pair) -> list[Role]:
-    """Launches without a GPU record are usual at a trace's end, so they count only if work is missing in scope."""
-    most = max(side.count(side.facts.launches) for side in pair.sides)
-
-    def lost_events(side: Side) -> bool:
-        codes = {notice.code for notice in side.facts.notices}
-        has_fewer = not same_count(side.count(side.facts.launches), most)
-        return bool(codes & LOST_EVENTS) or ("missing_gpu_records" in codes and has_fewer)
-
-    return [side.role for side in pair.sides if lost_events(side)]
+def lost_events(facts: Facts) -> Notice | None:
+    """The warning that says so, if the run lacks enough events to look faster than it was."""
+    many_unrecorded = facts.unrecorded_launches > _UNRECORDED_SHARE * facts.launches
+    codes = (*_LOST_EVENTS, "missing_gpu_records") if many_unrecorded else _LOST_EVENTS
+    return next((notice for notice in facts.notices if notice.code in codes), None)
 
 
 def fairness_notices(pair: Pair) -> list[Notice]:

@@ -14,7 +14,7 @@ from tracelens_mcp.engine.trace.steps import steady_steps, step_times
 from tracelens_mcp.engine.trace.view import FOREVER, View
 
 # Student's t at 97.5% by 1 / degrees of freedom, in which it is nearly linear.
-_STUDENT_T = {0: 1.96, 1 / 20: 2.086, 1 / 10: 2.228, 1 / 6: 2.447, 1 / 4: 2.776, 1 / 3: 3.182, 1 / 2: 4.303, 1: 12.706}
+_STUDENT_T = {0: 1.96, 1 / 20: 2.086, 1 / 10: 2.228, 1 / 6: 2.447, 1 / 4: 2.776, 1 / 3: 3.182, 1 / 2: 4.303}
 
 
 @dataclass(frozen=True, eq=False)

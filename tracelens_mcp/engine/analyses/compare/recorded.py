@@ -25,6 +25,7 @@ from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.launch_links import launches_without_work
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class
 from tracelens_mcp.engine.trace.tables import HostKind
@@ -94,6 +95,7 @@ def _facts(view: View, name: str) -> Facts:
         exposed_comm_ns=(timeline.communication - timeline.computation).total,
         summed_ns=int(view.durations.sum()),
         launches=len(view),
+        unrecorded_launches=_unrecorded_launches(view),
         op_share=_share(view, own_ops(view) >= 0),
         graph_share=_share(view, view.gpu.in_graph),
         stacks=trace.has(HostKind.FRAME),
@@ -109,6 +111,13 @@ def _facts(view: View, name: str) -> Facts:
         pace=pace_of(view),
         notices=view.notices,
     )
+
+
+def _unrecorded_launches(view: View) -> int:
+    if all(notice.code != "missing_gpu_records" for notice in view.notices):
+        return 0
+    start = view.trace.host.start[launches_without_work(view.trace.recording)]
+    return int(np.count_nonzero(view.host_time.overlap(start, start + 1)))
 
 
 def _share(view: View, chosen: Mask) -> float:

@@ -93,6 +93,8 @@ class Facts(Model):
     summed_ns: Whole
     """All durations, with concurrent events each in full."""
     launches: Whole
+    unrecorded_launches: Whole
+    """Launch calls in scope whose kernel is not in the trace."""
     op_share: Amount
     """Of the summed time, the share that has an op."""
     graph_share: Amount

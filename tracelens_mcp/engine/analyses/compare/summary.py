@@ -1,7 +1,7 @@
 """The answer of `compare`."""
 
 from tracelens_mcp.engine.analyses.compare.changes import Line, lines_of, row_of
-from tracelens_mcp.engine.analyses.compare.fairness import fairness_notices, incomplete_sides
+from tracelens_mcp.engine.analyses.compare.fairness import fairness_notices, lost_events
 from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED
@@ -47,7 +47,7 @@ def compare(
         per_step=pair.per_step,
         steps=ours.facts.pace.steps,
         reference_steps=theirs.facts.pace.steps,
-        incomplete=incomplete_sides(pair),
+        incomplete=[side.role for side in pair.sides if lost_events(side.facts)],
         by=by,
         rows=[row_of(pair, line) for line in page.of(lines)],
         **page.fields(len(lines)),

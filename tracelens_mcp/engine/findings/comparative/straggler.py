@@ -25,11 +25,12 @@ def with_straggler(contest: Contest, finding: Finding) -> Finding:
     if (late.peer_exposed_wait_us or 0) < _MOSTLY * finding.time_us:
         return finding
     action = f"Fix rank {rank}, not the network: compare it with another rank to see what it does more slowly."
+    last = f"Rank {rank} arrives last in {late.times_last} of {late.out_of}: {late.explanation}."
     return replace(
         finding,
         kind="straggler",
         title=f"Collectives wait for rank {rank}",
-        insight=f"{finding.insight} Rank {rank} arrives last in {late.times_last} of {late.out_of}: {late.explanation}.",
+        insight=f"{finding.insight} {last}",
         action=action,
         reasoning="A collective ends only when its last rank has arrived, so the others' kernels run while they wait.",
         resolution=action,
