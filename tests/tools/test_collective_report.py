@@ -108,6 +108,15 @@ def test_every_view_answers_for_a_trace_without_gpu_work(ask, tmp_path, view):
     assert {"no_collectives", "nothing_to_plot"} <= {notice.code for notice in result.warnings}
 
 
+def test_absurd_ranks_and_sizes_are_answered(ask, tmp_path):
+    b = TraceBuilder(rank=0, world_size=2, visible_devices=2, collective_metadata="annotation")
+    b.collective("all_gather", 2**61, 10)
+    document = b.document() | {"distributedInfo": {"rank": 2**40, "world_size": 2**62}}
+    (path := tmp_path / "t.json").write_text(json.dumps(document), encoding="utf-8")
+    (row,) = ask("collective_report", trace=path).result.rows
+    assert (row.rank, row.bytes, row.paired) == (2**40, None, False)
+
+
 @pytest.mark.parametrize("name", ["resnet_ddp_rccl_4rank", "dlrm_nccl_8rank"])
 def test_real_jobs_give_their_independently_computed_figures(ask, corpus, name):
     want = json.loads((corpus / "multirank/expected.json").read_text(encoding="utf-8"))["sets"][name]

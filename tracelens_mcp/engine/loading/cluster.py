@@ -38,8 +38,7 @@ class Cluster:
                 worker = self._worker_of.get(source)
                 preference = {"workers": [worker], "allow_other_workers": True} if worker else {}
                 futures.append(client.submit(_Task(function, call), pure=False, **preference))
-            self._wait(client, futures, label)
-            replies = client.gather(futures)
+            replies = self._replies(client, futures, label)
         except TraceLensError:
             raise
         except Exception as error:  # Dask has no common base for a lost scheduler, a killed task or a failed import
@@ -72,18 +71,21 @@ class Cluster:
                     raise self._unavailable(f"cannot be reached ({shorten(str(error), 200)})") from None
             return self._client
 
-    def _wait(self, client: Any, futures: list[Any], label: str) -> None:
-        pending, last_sign = futures, time.monotonic()
+    def _replies(self, client: Any, futures: list[Any], label: str) -> list[tuple[str, Any]]:
+        """Each is fetched as soon as it is ready, so that a worker's death loses little."""
+        pending, replies, last_sign = dict(enumerate(futures)), {}, time.monotonic()
         while pending:
             time.sleep(POLL_S)
-            left = [future for future in pending if not future.done()]
+            ready = {position: future for position, future in pending.items() if future.done()}
             overdue = time.monotonic() - last_sign > NO_WORKERS_S
             if overdue and not client.nthreads():
                 raise self._unavailable("has no workers")
-            if overdue or len(left) < len(pending):
+            if overdue or ready:
                 last_sign = time.monotonic()
-            pending = left
-            report_progress(1 - len(pending) / len(futures), label)
+            replies.update(zip(ready, client.gather(list(ready.values())), strict=True))
+            pending = {position: future for position, future in pending.items() if position not in ready}
+            report_progress(len(replies) / len(futures), label)
+        return [replies[position] for position in range(len(futures))]
 
     def _unavailable(self, problem: str) -> TraceLensError:
         return TraceLensError(

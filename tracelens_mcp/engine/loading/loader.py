@@ -54,7 +54,8 @@ class Loader:
     def _parts(self, sources: list[Source]) -> tuple[list[Part], list[Notice]]:
         """A damaged file among several is named and skipped."""
         parts, notices, failures = [], [], []
-        for source, outcome in zip(sources, self.store.parse_all(sources), strict=True):
+        outcomes = self.store.parse_all(sources, anywhere=len(sources) > 1)  # a lone file's tables are wanted here
+        for source, outcome in zip(sources, outcomes, strict=True):
             if isinstance(outcome, TraceLensError):
                 failures.append((source, outcome))
                 continue

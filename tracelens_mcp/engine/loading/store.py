@@ -1,6 +1,8 @@
 """Gets an input's tables from memory, else the cache, else a parser process."""
 
 import contextlib
+import dataclasses
+import functools
 import random
 import threading
 from collections import OrderedDict
@@ -14,7 +16,8 @@ from tracelens_mcp.engine.loading.cluster import Cluster
 from tracelens_mcp.engine.loading.parsing import Parsed, Source, parse
 from tracelens_mcp.engine.loading.pool import POLL_S, Inline, Pool
 from tracelens_mcp.engine.progress import check_cancelled
-from tracelens_mcp.engine.trace.tables import Recording
+from tracelens_mcp.engine.trace.summary import Summary
+from tracelens_mcp.engine.trace.tables import ProcessGroup, Recording
 from tracelens_mcp.engine.trace.trace import Trace
 
 T = TypeVar("T")
@@ -42,18 +45,16 @@ class Store:
         self._job_tables: OrderedDict[Hashable, Any] = OrderedDict()
         self._in_worker = in_worker
 
-    def parse_all(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
-        """Each input's summaries, parsing only those that the cache lacks."""
+    def parse_all(self, sources: Sequence[Source], anywhere: bool = False) -> list[Parsed | TraceLensError]:
+        """Each input's summaries, parsing only those that the cache lacks; with `anywhere`, on the cluster if any."""
         with self._exclusive(tuple(source.key for source in sources)):
             outcomes: dict[str, Parsed | TraceLensError] = {}
             for source in sources:
                 if known := self._known(source.key):
                     outcomes[source.key] = known
             if missing := [source for source in sources if source.key not in outcomes]:
-                for source, outcome in zip(missing, self._parse(missing, len(sources)), strict=True):
-                    outcomes[source.key] = outcome
-                    if isinstance(outcome, Parsed):
-                        self._hold(source.key, outcome)
+                for source, outcome in zip(missing, self._parse(missing, anywhere), strict=True):
+                    outcomes[source.key] = self._hold(source.key, outcome) if isinstance(outcome, Parsed) else outcome
                 if not self._in_worker or random.random() < WORKER_PRUNE_SHARE:
                     self.cache.prune(keep=list(outcomes))
             return [outcomes[source.key] for source in sources]
@@ -106,9 +107,9 @@ class Store:
                     self._resident.popitem(last=False)[1][0].memo = {}
             return trace
 
-    def _parse(self, missing: list[Source], inputs_of_job: int) -> list[Parsed | TraceLensError]:
+    def _parse(self, missing: list[Source], anywhere: bool) -> list[Parsed | TraceLensError]:
         label = f"Reading {missing[0].path.name if len(missing) == 1 else f'{len(missing)} files'}"
-        if self.cluster and inputs_of_job > 1:  # a lone input's tables are wanted here anyway
+        if self.cluster and anywhere:
             keys = [source.key for source in missing]
             return self.cluster.map(_summarise_in_worker, [(source,) for source in missing], label, keys)
         heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
@@ -118,15 +119,16 @@ class Store:
         if remembered := self._summaries.get(key):
             return remembered
         if summaries := self.cache.summaries(key):
-            self._hold(key, parsed := Parsed(summaries))
-            return parsed
+            return self._hold(key, Parsed(summaries))
         return self._uncached.get(key)
 
-    def _hold(self, key: str, parsed: Parsed) -> None:
+    def _hold(self, key: str, parsed: Parsed) -> Parsed:
+        parsed = dataclasses.replace(parsed, summaries=list(map(_sharing_groups, parsed.summaries)))
         if parsed.uncached:
             self._keep(self._uncached, key, parsed, MAX_UNCACHED_INPUTS)
         else:
             self._keep(self._summaries, key, parsed, MAX_SUMMARIES)
+        return parsed
 
     def _keep(self, kept: OrderedDict[Any, T], key: Hashable, value: T, most: int) -> None:
         with self._lock:
@@ -149,6 +151,17 @@ class Store:
             with self._changed:
                 self._working.discard(key)
                 self._changed.notify_all()
+
+
+def _sharing_groups(summary: Summary) -> Summary:
+    """Every rank lists the whole world, so separate copies would grow with the square of the job."""
+    groups = tuple(map(_first_seen, summary.metadata.process_groups))
+    return dataclasses.replace(summary, metadata=dataclasses.replace(summary.metadata, process_groups=groups))
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_seen(group: ProcessGroup) -> ProcessGroup:
+    return group
 
 
 def _summarise_in_worker(source: Source) -> Parsed | TraceLensError:

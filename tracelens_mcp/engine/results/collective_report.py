@@ -50,8 +50,9 @@ class CollectiveRow(Model):
     algbw_gb_per_s: Rate | None
     busbw_gb_per_s: Rate | None
     """Pooled: all bytes over all latency, times the collective's factor."""
+    min_algbw_gb_per_s: Rate | None = _where_it_applies()
     min_busbw_gb_per_s: Rate | None = _where_it_applies()
-    """For a row that is not paired: a lower bound, since its times include waiting."""
+    """For a row that is not paired, both are lower bounds, since its times include waiting."""
     link_gb_per_s: Rate | None
     """The peak of the links inside a node. A trace does not say what joins the nodes."""
     pct_of_link: Percent | None
@@ -173,7 +174,7 @@ class CollectiveReport(Paged[Row]):
     view: CollectiveView
     world_size: int | None
     ranks: list[int]
-    """Those analysed; the first 256 of a larger job."""
+    """Those analysed; the first 1,024 of a larger job."""
     rank_count: int
     rank: int | None
     """The one rank that was asked for."""

@@ -3,6 +3,7 @@ import pytest
 from tests.synthetic import jobs
 from tracelens_mcp.engine.analyses.collectives.report import collective_report
 from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.synthetic import run_ranks, write_ranks
 
 
 @pytest.fixture
@@ -28,6 +29,15 @@ def test_the_straggler_is_named_with_why_it_is_late(report, cause, where):
 @pytest.mark.parametrize("program", [jobs.data_parallel(lambda step: step), jobs.data_parallel(1, late_us=20)])
 def test_ranks_that_take_turns_or_are_barely_last_are_no_stragglers(report, program):
     assert report(program, 3).straggler_rank is None
+
+
+def test_without_host_events_the_host_is_not_blamed(workspace, tmp_path):
+    builders = run_ranks(jobs.data_parallel(2, "host"), 3)
+    for b in builders:
+        b.spans[:] = [span for span in b.spans if span.category == "kernel"]
+    result = collective_report(workspace.open(write_ranks(builders, tmp_path)), Scope())
+    assert (result.straggler.rank, result.straggler.cause) == (2, None)
+    assert "Rank 0: The trace has no host-side launches" in str(result.warnings)
 
 
 def test_one_long_stall_does_not_hide_the_rank_that_is_always_late(report):

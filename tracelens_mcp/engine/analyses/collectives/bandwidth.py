@@ -42,7 +42,7 @@ class CollectiveTable:
         self._largest = np.zeros(len(each), np.int64)
         np.maximum.at(self._largest, meetings.instance, meetings.bytes)
         self._uneven = (each.sum(meetings.of_kind({"all_to_allv"})) > 0) | (self._largest > self._bytes)
-        self._rank = np.full(len(each), np.iinfo(np.int32).max)
+        self._rank = np.full(len(each), np.iinfo(np.int64).max)
         np.minimum.at(self._rank, meetings.instance[chosen], meetings.calls.rank[chosen])
 
     def rows(self, page: Page, by_size: bool) -> tuple[list[CollectiveRow], int]:
@@ -101,6 +101,7 @@ class CollectiveTable:
             end_skew_us=(instances.last_end - instances.first_end).mean() / 1000 if paired else None,
             algbw_gb_per_s=rates.algorithm if paired else None,
             busbw_gb_per_s=rates.bus if paired else None,
+            min_algbw_gb_per_s=None if paired else rates.algorithm,
             min_busbw_gb_per_s=None if paired else rates.bus,
             link_gb_per_s=link,
             pct_of_link=100 * rates.bus / link if paired and link and rates.bus is not None else None,
@@ -111,11 +112,13 @@ class CollectiveTable:
 
     def _rates(self, part: Ints, kind: str, ranks: int | None) -> _Rates:
         instances, sent = self._instances.take(part), float(self._bytes[part].sum())
-        if kind == "all_to_allv":
+        if kind == "all_to_allv" and instances.complete[0]:
             return _Rates(_rate(float(self._all_bytes[part].sum()), instances.last_end - instances.first_start))
         if kind == SEND_RECV and (instances.complete & (instances.last_start < instances.first_end)).all():
             rate = _rate(sent, instances.last_end - instances.last_start)
             return _Rates(rate, rate)
+        if kind in ("all_reduce", "reduce_scatter", "all_to_all") and ranks is None:
+            return _Rates(_rate(sent, instances.latency))
         if (factor := bus_factor(kind, ranks)) is None or not ranks:
             return _Rates()
         rate = _rate(sent * ranks if kind == "all_gather" else sent, instances.latency)

@@ -61,6 +61,18 @@ def content_notices(meetings: Meetings, chosen: Mask) -> Iterator[Notice]:
         )
 
 
+def recording_notices(meetings: Meetings, only: int | None) -> Iterator[Notice]:
+    """The ranks' own warnings: each kind once, in the words of the first rank that has it."""
+    by_code: dict[str, dict[int, Notice]] = {}
+    for rank in meetings.surveys if only is None else [only]:
+        for notice in meetings.surveys[rank].notices:
+            by_code.setdefault(notice.code, {}).setdefault(rank, notice)
+    for code, by_rank in by_code.items():
+        (first, notice), *others = by_rank.items()
+        likewise = f" Likewise rank {shorten(runs(rank for rank, _ in others), 60)}." if others else ""
+        yield Notice(code, f"Rank {first}: {notice.message}{likewise}") if len(meetings.surveys) > 1 else notice
+
+
 def _any(calls: Mask, of_message: list[bool], meetings: Meetings) -> bool:
     return bool(np.array(of_message, np.bool_)[meetings.calls.message[calls]].any())
 

@@ -92,8 +92,9 @@ class _Spending:
         trace, credit = view.trace, credited_ns(view)
         inside: Mask = (view.gpu.start >= low) & (view.gpu.start < high)
         idle = Intervals.between(low, high) - any_gpu_busy(trace)
-        fetching = host_activity(trace, idle).get("input_pipeline", Intervals.between(0, 0))
-        self.idle: dict[LateCause, Intervals] = {"input": fetching, "host": idle - fetching}
+        activity, never = host_activity(trace, idle), Intervals.between(0, 0)
+        fetching, unseen = activity.get("input_pipeline", never), activity.get("unknown", never)
+        self.idle: dict[LateCause, Intervals] = {"input": fetching, "host": idle - fetching - unseen}
         self.copies_ns = round(credit[inside & view.copies].sum())
         self.work: dict[tuple[str, Hashable], tuple[int, float]] = {}
         """By op and what it ran: the launches and their time."""

@@ -25,7 +25,7 @@ def rank_rows(study: Study, only: int | None) -> list[RankRow]:
     """Those that waited least come first: the others wait for them."""
     meetings, instances = study.meetings, study.meetings.instances
     was_last = np.zeros(len(meetings.calls), np.bool_)
-    was_last[instances.last_call[instances.complete & (instances.seen > 1)]] = True
+    was_last[instances.last_call[instances.complete & (instances.last_start > instances.first_start)]] = True
     rows = []
     for rank in meetings.surveys if only is None else [only]:
         own = meetings.calls_of(rank)

@@ -1,6 +1,7 @@
 """A job's collectives: paired across ranks, on one clock, with every rank's waits."""
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -27,6 +28,8 @@ class Meetings:
     def __init__(self, surveys: Sequence[Survey], world_size: int | None, failures: dict[int, TraceLensError]) -> None:
         self.surveys = {survey.rank: survey for survey in surveys}
         self.failures = failures
+        counts = itertools.accumulate((len(survey.calls) for survey in surveys), initial=0)
+        self._first_call = dict(zip(self.surveys, counts, strict=False))
         self._origin_ns = min(survey.base_ns for survey in surveys)
         self.clocks: dict[int, Clock] = {}
         self.messages, self._message = _pooled(surveys)
@@ -86,7 +89,8 @@ class Meetings:
         )
 
     def calls_of(self, rank: int) -> Ints:
-        return np.arange(*np.searchsorted(self.calls.rank, [rank, rank + 1]))
+        first = self._first_call[rank]
+        return np.arange(first, first + len(self.surveys[rank].calls))
 
     def shift_ns(self, rank: int) -> int:
         """Add it to a time of this rank's trace to get the job's clock."""

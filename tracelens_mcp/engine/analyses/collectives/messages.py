@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tracelens_mcp.engine.analyses.collectives.kinds import RECV, SEND, SEND_RECV, UNKNOWN, kind_named
+from tracelens_mcp.engine.analyses.collectives.kinds import ALL_TO_ALL, RECV, SEND, SEND_RECV, UNKNOWN, kind_named
 from tracelens_mcp.engine.costs.dtypes import bytes_of, canonical_dtype
-from tracelens_mcp.engine.costs.operands import operands_of
+from tracelens_mcp.engine.costs.operands import Operand, operands_of
 from tracelens_mcp.engine.text import runs, shorten
 from tracelens_mcp.engine.trace.tables import Metadata
 
@@ -88,10 +88,8 @@ def recorded_message(args: Mapping[str, Any], annotation: str, metadata: Metadat
     if not isinstance(name, str) or (kind := kind_named(name)) == UNKNOWN:
         return None
     group, dtype, splits = _group(args, metadata), args.get("dtype"), _numbers(args.get("In split size"))
-    if kind == "all_to_allv" and splits == () and _numbers(args.get("Out split size")) == ():
-        kind = "all_to_all"  # PyTorch writes all_to_allv for equal shares too
-    elif kind == "all_to_all" and splits:
-        kind = "all_to_allv"
+    if kind in ALL_TO_ALL and splits is not None:  # the name follows the function called, not the shares
+        kind = "all_to_allv" if len(set(splits)) > 1 else "all_to_all"
     return Message(
         collective=kind,
         dtype=canonical_dtype(dtype) if isinstance(dtype, str) else None,
@@ -99,19 +97,19 @@ def recorded_message(args: Mapping[str, Any], annotation: str, metadata: Metadat
         out_elements=whole_number(args.get("Out msg nelems"), MAX_ELEMENTS),
         group=group,
         peer=_peer(kind, args, annotation, group) if kind in (SEND, RECV) else None,
-        splits=splits if kind.startswith("all_to_all") else None,
+        splits=splits if kind in ALL_TO_ALL else None,
     )
 
 
 def shaped_message(name: str, args: Mapping[str, Any], dispatch_args: Mapping[str, Any]) -> Message:
     """From a span's name and first tensor. The `c10d::` op around it has the output of a gather or a scatter."""
-    kind, operands = kind_named(name), operands_of(args).tensors
+    kind, operands = kind_named(name), _tensors(args)
     if not operands:
         return Message(kind)
-    pair = operands_of(dispatch_args).tensors[:2] if kind in ("all_gather", "reduce_scatter") else []
+    pair = _tensors(dispatch_args)[:2] if kind in ("all_gather", "reduce_scatter") else []
     if len(pair) == 2:
         return Message(kind, pair[1].dtype, pair[1].numel, pair[0].numel)
-    return Message(kind, operands[0].dtype, operands[0].numel) if operands[0].numel < MAX_ELEMENTS else Message(kind)
+    return Message(kind, operands[0].dtype, operands[0].numel)
 
 
 def annotated_peer(annotation: str, rank: int | None) -> int | None:
@@ -147,6 +145,11 @@ def whole_number(value: object, limit: int = MAX_RANKS) -> int | None:
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
         value = int(value)
     return value if type(value) is int and 0 <= value < limit else None
+
+
+def _tensors(args: Mapping[str, Any]) -> list[Operand]:
+    tensors = operands_of(args).tensors
+    return tensors if all(tensor.numel < MAX_ELEMENTS for tensor in tensors) else []
 
 
 def _group(args: Mapping[str, Any], metadata: Metadata) -> Group | None:

@@ -63,6 +63,10 @@ def _role(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Paralle
     def some(purpose: Parallelism, mask: Mask) -> bool:
         return bool((kinds.called_by[purpose][rows] & mask[rows]).any())
 
+    group = meetings.groups[int(meetings.group[rows[0]])]
+    families = (kinds.all_to_all, kinds.all_reduce, kinds.sharding, meetings.point_to_point)
+    if group is None and sum(family[rows].any() for family in families) > 1:
+        return None  # unnamed collectives of several kinds are probably of several groups
     for version in ("fsdp1", "fsdp2"):
         if some(version, kinds.sharding):
             return Role(version, "FSDP gathers and scatters on it")
@@ -70,7 +74,6 @@ def _role(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Paralle
             return Role("data", "FSDP all-reduces its shards on it (hybrid sharding)")
     if "ddp" in frameworks and some("ddp", kinds.all_reduce):
         return Role("ddp", "DDP's gradient hooks all-reduce on it")
-    group = meetings.groups[int(meetings.group[rows[0]])]
     for parallelism, words in _DESCRIPTIONS.items():
         if group and re.search(rf"(?<![a-z])({words})(?![a-z])", (group.description or "").lower()):
             return Role("ddp" if parallelism == "data" and "ddp" in frameworks else parallelism, "its description")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tracelens_mcp.engine.analyses.collectives import listings
 from tracelens_mcp.engine.analyses.collectives.bandwidth import CollectiveTable
-from tracelens_mcp.engine.analyses.collectives.caveats import content_notices, pairing_notices
+from tracelens_mcp.engine.analyses.collectives.caveats import content_notices, pairing_notices, recording_notices
 from tracelens_mcp.engine.analyses.collectives.parallelism import parallelism_of
 from tracelens_mcp.engine.analyses.collectives.study import Study, study_of
 from tracelens_mcp.engine.analyses.collectives.traffic import traffic_of
@@ -18,7 +18,7 @@ from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import plural
 from tracelens_mcp.engine.trace.columns import Mask
 
-RANKS_LISTED = 256
+RANKS_LISTED = 1024
 
 
 def collective_report(
@@ -34,6 +34,7 @@ def collective_report(
     meetings, culprit = study.meetings, study.blame.straggler
     chosen = meetings.calls.in_scope & ((meetings.calls.rank == scope.rank) | (scope.rank is None))
     warnings = [*job.notices, *content_notices(meetings, chosen), *pairing_notices(meetings)]
+    warnings += recording_notices(meetings, scope.rank)
     if view in ("collectives", "sizes"):
         arch = arch or _recognised(job)
         warnings += _link_notices(study, arch) if chosen.any() else []
@@ -79,7 +80,7 @@ def _rows(
                 warnings.append(_traffic_notice(traffic.unknown_calls))
             return listings.traffic_rows(traffic, page)
         case "fsdp":
-            rank = (study.job.median_rank or 0) if rank is None else rank
+            rank = _typical_rank(study) if rank is None else rank
             if not (rows := listings.fsdp_rows(meetings, rank)):
                 warnings.append(Notice("no_fsdp", f"FSDP issued no collective on rank {rank} in this scope."))
         case "ranks":
@@ -89,6 +90,11 @@ def _rows(
         case "clocks":
             rows = listings.clock_rows(study)
     return page.of(rows), len(rows)
+
+
+def _typical_rank(study: Study) -> int:
+    median = study.job.median_rank or 0
+    return median if median in study.meetings.surveys else min(study.meetings.surveys)
 
 
 def _recognised(job: Job) -> Arch | None:
@@ -118,6 +124,8 @@ def _traffic_notice(unknown_calls: int) -> Notice:
 
 
 def _next_call(study: Study, view: CollectiveView, straggler: Straggler | None) -> str:
+    if not len(study.meetings.calls):
+        return "timeline_breakdown shows where the time went."
     if straggler and straggler.cause in ("input", "host"):
         return f"idle_gaps with rank={straggler.rank} shows what its host was doing; findings sizes the gain."
     if straggler and straggler.peer_rank is not None:

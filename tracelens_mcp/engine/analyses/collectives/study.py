@@ -40,7 +40,7 @@ class Study:
         recorded = self.meetings.groups[group]
         if recorded and recorded.ranks:
             return self.nodes.reach(recorded.ranks)
-        world = self.nodes.reach(range(self.meetings.world_size or 0))
+        world = self.nodes.reach((0, self.meetings.world_size - 1)) if self.meetings.world_size else None
         paired = self.meetings.instances.complete[self.meetings.instance[self.meetings.group == group]].any()
         return self.nodes.reach(self.blame.members[group]) if paired else world if world == "intra_node" else None
 
@@ -81,7 +81,7 @@ def study_of(job: Job, scope: Scope, gpus_per_node: int | None = None) -> Study:
 
 def _explanation(late: Lateness | None, peer: int | None) -> str:
     if late is None or late.cause is None:
-        return "nothing in its trace accounts for the delay, which may date from before the recording"
+        return "its trace does not show why: the cause lies before the recording, or in host work that was not recorded"
     text = _CAUSES[late.cause].format(time=duration(late.extra_ns[late.cause] / 1000), peer=peer)
     if late.where:
         text += f" (above all in {late.where})"

@@ -10,7 +10,7 @@ from tracelens_mcp.engine.analyses.collectives.messages import Message
 from tracelens_mcp.engine.analyses.collectives.purposes import frameworks_in, purposes_of
 from tracelens_mcp.engine.analyses.collectives.table import call_sites, collectives_of
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns, timeline_of
-from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.results.collective_report import Parallelism
 from tracelens_mcp.engine.results.timeline import Breakdown
 from tracelens_mcp.engine.scope import Scope
@@ -26,7 +26,7 @@ from tracelens_mcp.engine.trace.view import View
 class Calls(Table):
     """A row per operation. The sends and receives of a batch share their kernel, and only the first is `lead`."""
 
-    rank: Ints = column(np.int32)
+    rank: Ints = column(np.int64)
     row: Ints = column(np.int32)  # of the rank's GPU events
     message: Ints = column(np.int32)
     sequence: Ints = column(np.int64)
@@ -58,6 +58,7 @@ class Survey:
     """When a collective ran and no computation."""
     breakdown: Breakdown
     frameworks: frozenset[Parallelism]
+    notices: list[Notice]
     refusal: TraceLensError | None
     """Why the scope does not apply to this rank, which then has nothing in it."""
 
@@ -100,6 +101,7 @@ def survey_rank(trace: Trace, scope: Scope) -> Survey:
         exposure=timeline.communication - timeline.computation,
         breakdown=breakdown_of(view),
         frameworks=frameworks_in(trace),
+        notices=trace.notices() if refusal else view.notices,
         refusal=refusal,
     )
 

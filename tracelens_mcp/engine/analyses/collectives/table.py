@@ -25,6 +25,7 @@ from tracelens_mcp.engine.trace.trace import Trace
 
 _RECORD = re.compile(r"record_param_comms$")
 _ANNOTATION = re.compile(r"[nr]ccl:")
+_LIBRARY_KERNEL = re.compile(r"[nr]ccl")
 _DISPATCH = re.compile(r"c10d::")
 _COLLECTIVE_OP = re.compile(r".*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|custom_ar)", re.IGNORECASE)
 
@@ -58,7 +59,8 @@ def collectives_of(trace: Trace) -> Collectives:
     messages, numbers, sequences = Interner[Message](), [], []
     for row, site, record, *others in zip(*(column.tolist() for column in (rows, sites, *spans)), strict=True):
         args = {**(trace.host_args(record) if record >= 0 else {}), **trace.gpu_args(row)}
-        numbers.append(messages[_message(trace, row, args, batches.get(site, []), *others)])
+        batch = batches.get(site, []) if _LIBRARY_KERNEL.search(trace.gpu_name(row)) else []
+        numbers.append(messages[_message(trace, row, args, batch, *others)])
         # A graph replays the number that it was captured with.
         sequence = None if trace.gpu.in_graph[row] else sequence_number(args)
         sequences.append(NONE if sequence is None else sequence)
