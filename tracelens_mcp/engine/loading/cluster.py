@@ -73,7 +73,8 @@ class Cluster:
 
     def _replies(self, client: Any, futures: list[Any], label: str) -> list[tuple[str, Any]]:
         """Each is fetched as soon as it is ready, so that a worker's death loses little."""
-        pending, replies, last_sign = dict(enumerate(futures)), {}, time.monotonic()
+        replies: dict[int, tuple[str, Any]] = {}
+        pending, last_sign = dict(enumerate(futures)), time.monotonic()
         while pending:
             time.sleep(POLL_S)
             ready = {position: future for position, future in pending.items() if future.done()}

@@ -54,8 +54,7 @@ class Loader:
     def _parts(self, sources: list[Source]) -> tuple[list[Part], list[Notice]]:
         """A damaged file among several is named and skipped."""
         parts, notices, failures = [], [], []
-        outcomes = self.store.parse_all(sources, anywhere=len(sources) > 1)  # a lone file's tables are wanted here
-        for source, outcome in zip(sources, outcomes, strict=True):
+        for source, outcome in zip(sources, self.store.parse_ranks(sources), strict=True):
             if isinstance(outcome, TraceLensError):
                 failures.append((source, outcome))
                 continue

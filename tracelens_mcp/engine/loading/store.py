@@ -45,19 +45,13 @@ class Store:
         self._job_tables: OrderedDict[Hashable, Any] = OrderedDict()
         self._in_worker = in_worker
 
-    def parse_all(self, sources: Sequence[Source], anywhere: bool = False) -> list[Parsed | TraceLensError]:
-        """Each input's summaries, parsing only those that the cache lacks; with `anywhere`, on the cluster if any."""
-        with self._exclusive(tuple(source.key for source in sources)):
-            outcomes: dict[str, Parsed | TraceLensError] = {}
-            for source in sources:
-                if known := self._known(source.key):
-                    outcomes[source.key] = known
-            if missing := [source for source in sources if source.key not in outcomes]:
-                for source, outcome in zip(missing, self._parse(missing, anywhere), strict=True):
-                    outcomes[source.key] = self._hold(source.key, outcome) if isinstance(outcome, Parsed) else outcome
-                if not self._in_worker or random.random() < WORKER_PRUNE_SHARE:
-                    self.cache.prune(keep=list(outcomes))
-            return [outcomes[source.key] for source in sources]
+    def parse_all(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
+        """Each input's summaries, parsing only those that the cache lacks."""
+        return self._summarise(sources, cluster=None)
+
+    def parse_ranks(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
+        """The same, on the cluster if there is one. A lone input's tables are wanted here anyway."""
+        return self._summarise(sources, self.cluster) if self.cluster and len(sources) > 1 else self.parse_all(sources)
 
     def recording(self, source: Source, position: int) -> Recording:
         """An entry that is damaged, was evicted meanwhile or was made on another machine is built again."""
@@ -107,11 +101,24 @@ class Store:
                     self._resident.popitem(last=False)[1][0].memo = {}
             return trace
 
-    def _parse(self, missing: list[Source], anywhere: bool) -> list[Parsed | TraceLensError]:
+    def _summarise(self, sources: Sequence[Source], cluster: Cluster | None) -> list[Parsed | TraceLensError]:
+        with self._exclusive(tuple(source.key for source in sources)):
+            outcomes: dict[str, Parsed | TraceLensError] = {}
+            for source in sources:
+                if known := self._known(source.key):
+                    outcomes[source.key] = known
+            if missing := [source for source in sources if source.key not in outcomes]:
+                for source, outcome in zip(missing, self._parse(missing, cluster), strict=True):
+                    outcomes[source.key] = self._hold(source.key, outcome) if isinstance(outcome, Parsed) else outcome
+                if not self._in_worker or random.random() < WORKER_PRUNE_SHARE:
+                    self.cache.prune(keep=list(outcomes))
+            return [outcomes[source.key] for source in sources]
+
+    def _parse(self, missing: list[Source], cluster: Cluster | None) -> list[Parsed | TraceLensError]:
         label = f"Reading {missing[0].path.name if len(missing) == 1 else f'{len(missing)} files'}"
-        if self.cluster and anywhere:
+        if cluster:
             keys = [source.key for source in missing]
-            return self.cluster.map(_summarise_in_worker, [(source,) for source in missing], label, keys)
+            return cluster.map(_summarise_in_worker, [(source,) for source in missing], label, keys)
         heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
         return self.pool.map(parse, [(source, self.cache.folder) for source in missing], label, heavy)
 

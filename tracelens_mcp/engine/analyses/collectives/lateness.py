@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,6 +40,13 @@ class Lateness:
     """Without shapes or grids, larger inputs look like slower kernels."""
 
 
+class _Window(NamedTuple):
+    start: int
+    work_start: int
+    """Earlier than `start` where the ranks recorded the same steps, whose work compares whenever it ran."""
+    end: int
+
+
 def typical_peer(meetings: Meetings, blame: Blame, straggler: int) -> int | None:
     """The rank of median computation among those that share a group with it and do the same work."""
     own = meetings.calls_of(straggler)
@@ -51,7 +59,7 @@ def typical_peer(meetings: Meetings, blame: Blame, straggler: int) -> int | None
 def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
     ranks = [view.trace.metadata.rank or 0 for view in (straggler, peer)]
     windows = _common_windows(meetings, ranks, [straggler, peer])
-    own, other = (_Spending(view, *window) for view, window in zip((straggler, peer), windows, strict=True))
+    own, other = (_Spending(view, window) for view, window in zip((straggler, peer), windows, strict=True))
     slower, more = _compare_work(own, other)
     extra: dict[LateCause, int] = {
         "input": own.idle["input"].total - other.idle["input"].total,
@@ -70,28 +78,36 @@ def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
         by_op_ns = slower if cause == "slower_kernels" else more
         places = [(shorten(op, 80), 100 * ns / extra[cause]) for op, ns in by_op_ns.most_common(1)]
     where = next((place for place, pct in places if pct >= PLACE_PCT), None)
-    peer_idle_pct = 100 * other.idle["host"].total / max(windows[1][1] - windows[1][0], 1)
+    peer_idle_pct = 100 * other.idle["host"].total / max(windows[1].end - windows[1].start, 1)
     return Lateness(cause, extra, where, own.idle, peer_idle_pct, own.shapes_known)
 
 
-def _common_windows(meetings: Meetings, ranks: list[int], views: list[View]) -> list[tuple[int, int]]:
+def _common_windows(meetings: Meetings, ranks: list[int], views: list[View]) -> list[_Window]:
     """On each one's clock: from when both were recording and either had work, to the last collective of both."""
     shifts = [meetings.shift_ns(rank) for rank in ranks]
-    spans = [(view.span, shift) for view, shift in zip(views, shifts, strict=True) if len(view.span)]
-    low = max(*shifts, min((int(span.start[0]) + shift for span, shift in spans), default=0))
+    first_work = min(
+        (int(v.span.start[0]) + shift for v, shift in zip(views, shifts, strict=True) if v.span), default=0
+    )
     own, other = (calls[meetings.calls.in_scope[calls]] for calls in map(meetings.calls_of, ranks))
-    shared = own[np.isin(meetings.instance[own], meetings.instance[other])]
-    high = int(meetings.calls.end[shared].max(initial=low))
-    return [(low - shift, high - shift) for shift in shifts]
+    ends = meetings.calls.end[own[np.isin(meetings.instance[own], meetings.instance[other])]]
+    start = work_start = max(*shifts, first_work)
+    end = int(ends.max(initial=start))
+    if start > first_work:  # one was at work before the other recorded, so equal times do not hold equal work
+        steps = [set(view.trace.steps.number[view.gpu.step[view.gpu.step >= 0]].tolist()) for view in views]
+        if steps[0] and steps[0] == steps[1]:
+            work_start = first_work
+        else:
+            start = work_start = int(ends.min(initial=end))
+    return [_Window(start - shift, work_start - shift, end - shift) for shift in shifts]
 
 
 class _Spending:
     """Where one rank's time went within a window, collectives aside."""
 
-    def __init__(self, view: View, low: int, high: int) -> None:
+    def __init__(self, view: View, window: _Window) -> None:
         trace, credit = view.trace, credited_ns(view)
-        inside: Mask = (view.gpu.start >= low) & (view.gpu.start < high)
-        idle = Intervals.between(low, high) - any_gpu_busy(trace)
+        inside: Mask = (view.gpu.start >= window.work_start) & (view.gpu.start < window.end)
+        idle = Intervals.between(window.start, window.end) - any_gpu_busy(trace)
         activity, never = host_activity(trace, idle), Intervals.between(0, 0)
         fetching, unseen = activity.get("input_pipeline", never), activity.get("unknown", never)
         self.idle: dict[LateCause, Intervals] = {"input": fetching, "host": idle - fetching - unseen}
