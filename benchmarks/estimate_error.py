@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tracelens_mcp.engine.analyses.estimate import predict
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
-from tracelens_mcp.engine.analyses.roofline import limit_of
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.workload import workload_of
 from tracelens_mcp.engine.costs.operands import describe_operands
 from tracelens_mcp.engine.hardware.catalog import load_arch

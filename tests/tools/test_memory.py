@@ -25,7 +25,7 @@ def test_the_holders_sum_to_the_peak(memory):
     assert (result.start_allocated_bytes, result.peak_allocated_bytes, result.end_allocated_bytes) == (1000, 4000, 2500)
     rows = [(row.name, row.module, row.count, row.size_bytes) for row in result.rows]
     assert rows == [("aten::linear", "Linear", 2, 3000), ("allocated before recording", None, None, 1000)]
-    assert Path(result.plot_path).read_bytes().startswith(b"\x89PNG")
+    assert Path(result.picture).read_bytes().startswith(b"\x89PNG")
 
 
 def leaking():

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.outputs import kernel_text as text
+from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.bubbles import Bubbles
 from tracelens_mcp.engine.results.capture import Language
 from tracelens_mcp.tools.framework.bundles import BundleArguments

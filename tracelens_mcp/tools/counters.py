@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.outputs import kernel_text as text
+from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.counters import Counters
 from tracelens_mcp.engine.text import duration, escape, number, percent, table
 from tracelens_mcp.tools.framework.bundles import BundleArguments

@@ -74,7 +74,7 @@ def _traces(arguments: ExportArguments, workspace: Workspace, destination: Desti
 
 
 def _replay(arguments: ExportArguments, workspace: Workspace, destination: Destination) -> Export:
-    from tracelens_mcp.engine.outputs.op_replay import export_replay
+    from tracelens_mcp.engine.outputs.replay_script.export import export_replay
 
     if arguments.id is None:
         raise TraceLensError("bad_argument", "A replay needs id: an example_id from top_ops with by=shape.")

@@ -2,7 +2,7 @@
 
 from tracelens_mcp.engine.kernel.locations import brief
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.outputs import kernel_text as text
+from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.map import SourceMap
 from tracelens_mcp.engine.text import escape, percent, plural, shorten, table
 from tracelens_mcp.tools.framework.bundles import BundleArguments

@@ -21,7 +21,7 @@ def run(arguments: MemoryArguments, workspace: Workspace) -> Memory:
     view = arguments.view(workspace)
     result = memory(view, arguments.page)
     if arguments.plot and (curve := memory_curve(view)):
-        result.plot_path = save_picture("memory", memory_png(curve), result.warnings)
+        result.picture = save_picture("memory", memory_png(curve), result.warnings)
     return result
 
 
@@ -45,8 +45,8 @@ def render(result: Memory) -> str:
         table(list(figures), [[size(value) for value in figures.values()]]),
         table(["held at the peak by", "module", "source", "blocks", "size", "of peak", "example_id"], holders),
     ]
-    if result.plot_path:
-        parts.append(f"Picture: {escape(result.plot_path)}")
+    if result.picture:
+        parts.append(f"Picture: {escape(result.picture)}")
     return "\n\n".join(parts)
 
 

@@ -46,7 +46,7 @@ def run(arguments: RooflineArguments, workspace: Workspace) -> Roofline:
         from tracelens_mcp.engine.outputs.plots.saving import save_picture
 
         if png := roofline_png(result.rows, arch_for(view, arch)[0], category_colours(view)):
-            result.plot_path = save_picture("roofline", png, result.warnings)
+            result.picture = save_picture("roofline", png, result.warnings)
         else:
             result.warnings.append(Notice("nothing_to_plot", "No row has both FLOPs and bytes to draw."))
     return result
@@ -61,7 +61,7 @@ def render(result: Roofline) -> str:
     )
     rows = table(_COLUMNS, ([getattr(row, name) for name in _COLUMNS] for row in result.rows))
     assumed = "".join(f"\n- {escape(assumption)}" for assumption in result.assumptions)
-    picture = f"\n\nPicture: {escape(result.plot_path)}" if result.plot_path else ""
+    picture = f"\n\nPicture: {escape(result.picture)}" if result.picture else ""
     return f"{heading}\n\n{rows}" + (f"\n\nAssumptions:{assumed}" if assumed else "") + picture
 
 

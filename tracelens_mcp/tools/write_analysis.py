@@ -118,7 +118,7 @@ def _headline(ranked: "Ranked", ranking: "Ranking") -> Headline:
 
 
 def _on_kernel(bundle: Path, folder: Path, arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
-    from tracelens_mcp.engine.outputs.kernel_report import write_kernel_report
+    from tracelens_mcp.engine.outputs.kernel.report import write_kernel_report
 
     if arguments.notes:
         raise TraceLensError("bad_argument", "A kernel report has no finding ids to attach notes to. Leave notes out.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.analyses.workload import workload_of
-from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, lookup
+from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 from tracelens_mcp.engine.trace.naming import module_class, named
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View

@@ -3,8 +3,7 @@
 from tracelens_mcp.engine.analyses.estimate.timing import predict
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
-from tracelens_mcp.engine.analyses.least_time import Limit as Limit
-from tracelens_mcp.engine.analyses.least_time import limit_of as limit_of
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import example_id
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.operands import describe_operands

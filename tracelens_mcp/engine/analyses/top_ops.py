@@ -5,7 +5,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses import owners
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.groupings import GROUPINGS, by_category, counted_calls, shapes_of, unrecorded_notices
-from tracelens_mcp.engine.analyses.host_ops import top_host_ops
+from tracelens_mcp.engine.analyses.host_time.ops import top_host_ops
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.top_ops import Grouping, OpRow, TopOps

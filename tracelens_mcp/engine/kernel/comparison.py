@@ -9,7 +9,8 @@ from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.isa import access_bytes, matrix_flops
 from tracelens_mcp.engine.kernel.occupancy import occupancy
 from tracelens_mcp.engine.kernel.records import Profile
-from tracelens_mcp.engine.results.bubbles import Change, Comparison, Verdict
+from tracelens_mcp.engine.results.base import Verdict
+from tracelens_mcp.engine.results.bubbles import Change, Comparison
 
 PROOF = "Only a benchmark without a profiler proves a speed-up."
 

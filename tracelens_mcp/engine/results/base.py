@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypedDict, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 Micros = Annotated[float, AfterValidator(lambda value: round(value, 3) + 0.0)]
 Percent = Annotated[float, AfterValidator(lambda value: round(value, 2) + 0.0)]
 Rate = Annotated[float, AfterValidator(lambda value: float(f"{value:.5g}"))]
+
+Confidence = Literal["high", "medium", "low"]
+Verdict = Literal["slower", "faster", "same"]
 
 RowT = TypeVar("RowT")
 T = TypeVar("T")
@@ -41,6 +44,14 @@ class Result(Model):
     def pictures(self) -> list[str]:
         """Paths of PNG files to show with the answer."""
         return []
+
+
+class Pictured(Result):
+    picture: str | None = None
+    """With `plot`: the path of a PNG file."""
+
+    def pictures(self) -> list[str]:
+        return [self.picture] if self.picture else []
 
 
 class Paged(Result, Generic[RowT]):

@@ -1,10 +1,8 @@
 """Where one kernel stalls."""
 
-from typing import Literal
-
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Model, Percent, Rate, Result
+from tracelens_mcp.engine.results.base import Model, Percent, Rate, Result, Verdict
 from tracelens_mcp.engine.results.capture import CaptureInfo, Classed, Occupancy, Producer, Recommendation, StallUnit
 
 
@@ -96,9 +94,6 @@ class Comparison(Model):
     stall_unit: str | None = None
     stall_taxonomy: dict[str, Change] = Field(default_factory=dict)
     occupancy: dict[str, Change] = Field(default_factory=dict)
-
-
-Verdict = Literal["slower", "faster", "same"]
 
 
 class Bubbles(Result):

@@ -4,12 +4,11 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from tracelens_mcp.engine.results.base import Model, Percent, Rate
+from tracelens_mcp.engine.results.base import Confidence, Model, Percent, Rate
 
 CaptureKind = Literal["thread_trace", "pc_samples", "nsight_source", "nsight_metrics", "counters"]
 StallUnit = Literal["cycles", "samples", "cycles_per_issue"]
 Language = Literal["flydsl", "triton", "hip", "cuda"]
-Confidence = Literal["high", "medium", "low"]
 
 
 class Classed(Model):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Pictured, Rate
 
 CollectiveView = Literal["collectives", "sizes", "ranks", "groups", "worst", "fsdp", "traffic", "clocks"]
 Parallelism = Literal["ddp", "fsdp1", "fsdp2", "data", "tensor", "pipeline", "expert", "context"]
@@ -170,7 +170,7 @@ class Straggler(Model):
     explanation: str
 
 
-class CollectiveReport(Paged[Row]):
+class CollectiveReport(Pictured, Paged[Row]):
     view: CollectiveView
     world_size: int | None
     ranks: list[int]
@@ -185,7 +185,3 @@ class CollectiveReport(Paged[Row]):
     """Null where ranks take turns, where little time is lost, and where ranks are missing."""
     straggler: Straggler | None
     max_clock_offset_us: Micros | None
-    picture: str | None = None
-
-    def pictures(self) -> list[str]:
-        return [self.picture] if self.picture else []

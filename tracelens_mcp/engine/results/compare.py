@@ -4,12 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate, Verdict
 from tracelens_mcp.engine.results.scope import Covered, Scoped
 from tracelens_mcp.engine.results.top_ops import Grouping
 
 ComparedBy = Literal[Grouping, "tree"]
-Verdict = Literal["slower", "faster", "same"]
 Change = Literal[
     "new", "gone", "replaced", "more_calls", "fewer_calls", "slower_calls", "faster_calls", "longer", "shorter", "same"
 ]

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Micros, Model, Percent, Rate, Result
-from tracelens_mcp.engine.results.capture import CaptureInfo, Confidence, Occupancy, Peaks, Recommendation
+from tracelens_mcp.engine.results.base import Confidence, Micros, Model, Percent, Rate, Result
+from tracelens_mcp.engine.results.capture import CaptureInfo, Occupancy, Peaks, Recommendation
 
 
 class Memory(Model):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged
+from tracelens_mcp.engine.results.base import Confidence, Micros, Model, Paged
 from tracelens_mcp.engine.results.scope import Scoped
 
 PatternName = Literal[
@@ -18,7 +18,6 @@ PatternName = Literal[
     "optimizer",
     "kernel_sequence",
 ]
-Confidence = Literal["high", "medium", "low"]
 
 
 class FusionRow(Model):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tracelens_mcp.engine.results.base import Model, Percent, Result
+from tracelens_mcp.engine.results.base import Model, Percent, Pictured
 from tracelens_mcp.engine.results.capture import CaptureInfo, StallUnit
 
 
@@ -48,7 +48,7 @@ class SourceFlamegraph(Model):
     files: list[FileCost]
 
 
-class SourceMap(Result):
+class SourceMap(Pictured):
     capture: CaptureInfo
     dispatch_dir: str
     unit: StallUnit
@@ -59,7 +59,3 @@ class SourceMap(Result):
     unmapped_pct: Percent
     """The share of the listed mappings with no snippet."""
     source_flamegraph: SourceFlamegraph
-    picture: str | None = None
-
-    def pictures(self) -> list[str]:
-        return [self.picture] if self.picture else []

@@ -1,6 +1,6 @@
 """GPU memory as PyTorch's allocator saw it."""
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Pictured
 from tracelens_mcp.engine.results.scope import Scoped
 
 
@@ -19,7 +19,7 @@ class HolderRow(Model):
     example_id: str | None = None
 
 
-class Memory(Scoped, Paged[HolderRow]):
+class Memory(Pictured, Scoped, Paged[HolderRow]):
     peak_allocated_bytes: int
     """Held by tensors. The rows sum to it."""
     peak_reserved_bytes: int | None
@@ -34,7 +34,3 @@ class Memory(Scoped, Paged[HolderRow]):
     growth_per_step_bytes: int | None
     """The median change from one steady step's end to the next; null with fewer than three."""
     allocation_count: int
-    plot_path: str | None = None
-
-    def pictures(self) -> list[str]:
-        return [self.plot_path] if self.plot_path else []

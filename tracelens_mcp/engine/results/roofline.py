@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Pictured, Rate
 from tracelens_mcp.engine.results.scope import Scoped
 
 Bound = Literal["compute", "memory"]
@@ -39,7 +39,7 @@ class RooflineRow(Model):
     example_id: str
 
 
-class Roofline(Scoped, Paged[RooflineRow]):
+class Roofline(Pictured, Scoped, Paged[RooflineRow]):
     arch: str | None
     coverage_pct: Percent | None
     """Share of compute-kernel time in scope that has a cost model."""
@@ -49,7 +49,3 @@ class Roofline(Scoped, Paged[RooflineRow]):
     """What the trace did not say about the rows shown, and what was taken instead."""
     total_flops: int | None
     """Of all calls of all matching rows that have FLOPs."""
-    plot_path: str | None = None
-
-    def pictures(self) -> list[str]:
-        return [self.plot_path] if self.plot_path else []

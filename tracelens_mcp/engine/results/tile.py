@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Model, Percent, Rate, Result
-from tracelens_mcp.engine.results.capture import Confidence, Peaks
+from tracelens_mcp.engine.results.base import Confidence, Model, Percent, Rate, Result
+from tracelens_mcp.engine.results.capture import Peaks
 
 Regime = Literal["memory-bound", "compute-bound"]
 

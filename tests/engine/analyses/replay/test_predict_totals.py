@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tracelens_mcp.engine.analyses.host_waits import blocking_calls
+from tracelens_mcp.engine.analyses.host_time.waits import blocking_calls
 from tracelens_mcp.engine.analyses.owners import by_kernel
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay import predict_totals, solver

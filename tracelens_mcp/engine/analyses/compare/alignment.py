@@ -21,7 +21,7 @@ from tracelens_mcp.engine.analyses.compare.matches import (
 from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Leaf, Place, Span
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
-from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
+from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 
 _MOSTLY = 0.9
 _LAST_TWO_DIMENSIONS = re.compile(r"\d+,\d+,(\d+,\d+)\)")

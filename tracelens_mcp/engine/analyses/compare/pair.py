@@ -5,7 +5,7 @@ from typing import Literal
 
 from tracelens_mcp.engine.analyses.compare.pace import margin
 from tracelens_mcp.engine.analyses.compare.run import Facts, Run, Tallied
-from tracelens_mcp.engine.results.compare import Verdict
+from tracelens_mcp.engine.results.base import Verdict
 
 SAME_WITHIN = 0.01  # two runs of one program differ by about this, however steady the steps of each
 _HAS_OPS = 0.5

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Place, Span, clipped
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.naming import BACKWARD_NODE_PREFIX, is_source_frame, module_class, named

@@ -18,13 +18,13 @@ from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.owners import Labelling
 from tracelens_mcp.engine.analyses.timeline import credited_ns, timeline_of
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY, Unit, workload_of
-from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES, category_of_kernel
 from tracelens_mcp.engine.costs.operands import operands_of
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES, category_of_kernel
 from tracelens_mcp.engine.trace.launch_links import launches_without_work
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class

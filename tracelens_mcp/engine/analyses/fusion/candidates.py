@@ -11,7 +11,7 @@ from tracelens_mcp.engine.analyses.fusion.match import Fused, Match
 from tracelens_mcp.engine.analyses.fusion.ops import Op
 from tracelens_mcp.engine.analyses.fusion.search import search
 from tracelens_mcp.engine.analyses.fusion.sequence import sequence_of
-from tracelens_mcp.engine.analyses.roofline import limit_of
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.text import NAME_WIDTH, shorten
 from tracelens_mcp.engine.trace.arrays import Groups

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tracelens_mcp.engine.analyses.fusion.ops import Op, Place
 from tracelens_mcp.engine.costs.model import Cost
-from tracelens_mcp.engine.results.fusion_candidates import Confidence, PatternName
+from tracelens_mcp.engine.results.base import Confidence
+from tracelens_mcp.engine.results.fusion_candidates import PatternName
 
 
 @dataclass(frozen=True)

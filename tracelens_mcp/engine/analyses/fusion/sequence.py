@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.analyses.fusion.ops import BARRIER, Op, Place
-from tracelens_mcp.engine.analyses.op_calls import costed_ops, op_call
 from tracelens_mcp.engine.analyses.owners import Labelling
 from tracelens_mcp.engine.analyses.recompute import recomputed
 from tracelens_mcp.engine.analyses.workload import workload_of
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops, op_call
 from tracelens_mcp.engine.costs.registry import cost_of
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup

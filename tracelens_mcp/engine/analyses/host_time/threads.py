@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import BlockingCalls, WaitKind, blocking_calls
+from tracelens_mcp.engine.analyses.host_time.waits import BlockingCalls, WaitKind, blocking_calls
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.intervals import Intervals

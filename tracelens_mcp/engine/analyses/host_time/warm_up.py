@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy, on_launching_threads, time_of, waits_of
-from tracelens_mcp.engine.analyses.host_waits import api_rows, launch_calls
+from tracelens_mcp.engine.analyses.host_time.waits import api_rows, launch_calls
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.compilation import compilation_rows

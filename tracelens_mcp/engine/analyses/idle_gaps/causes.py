@@ -10,7 +10,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.host_time.activity import activity_rows, host_activity, split
 from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy, time_of, waits_of
-from tracelens_mcp.engine.analyses.host_waits import launch_calls
+from tracelens_mcp.engine.analyses.host_time.waits import launch_calls
 from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
 from tracelens_mcp.engine.results.idle_gaps import Cause

@@ -7,9 +7,9 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.groupings import by_category
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
 from tracelens_mcp.engine.analyses.roofline import roofline_row, why_unmodelled
 from tracelens_mcp.engine.analyses.workload import workload_of
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import shorten

@@ -8,7 +8,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.host_time import site_of
 from tracelens_mcp.engine.analyses.host_time.sites import source_frames
 from tracelens_mcp.engine.analyses.host_time.threads import waits_of
-from tracelens_mcp.engine.analyses.host_waits import WaitKind, api_rows, blocking_calls
+from tracelens_mcp.engine.analyses.host_time.waits import WaitKind, api_rows, blocking_calls
 from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.launches.listing import Listing, listed
 from tracelens_mcp.engine.analyses.timeline import timeline_of

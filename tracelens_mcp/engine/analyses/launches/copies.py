@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import is_pageable
+from tracelens_mcp.engine.analyses.host_time.waits import is_pageable
 from tracelens_mcp.engine.analyses.launches.listing import Listing, listed
 from tracelens_mcp.engine.analyses.timeline import credited_ns
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import launch_calls
+from tracelens_mcp.engine.analyses.host_time.waits import launch_calls
 from tracelens_mcp.engine.analyses.launches.listing import Listing, listed
 from tracelens_mcp.engine.analyses.owners import by_op
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page

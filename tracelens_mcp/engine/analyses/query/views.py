@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tracelens_mcp.engine.analyses.groupings import by_category, shapes_of
-from tracelens_mcp.engine.analyses.host_waits import blocking_calls
+from tracelens_mcp.engine.analyses.host_time.waits import blocking_calls
 from tracelens_mcp.engine.analyses.query.declaration import AnyView, Column, Source, SqlView
 from tracelens_mcp.engine.analyses.query.rows import (
     Chosen,

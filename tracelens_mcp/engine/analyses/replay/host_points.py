@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import WaitKind, blocking_calls
+from tracelens_mcp.engine.analyses.host_time.waits import WaitKind, blocking_calls
 from tracelens_mcp.engine.analyses.replay.launch_queue import LaunchQueue
 from tracelens_mcp.engine.analyses.replay.program import Program
 from tracelens_mcp.engine.analyses.replay.stream_edges import last_on_stream, recorded_sources

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import blocking_calls, launch_calls
+from tracelens_mcp.engine.analyses.host_time.waits import blocking_calls, launch_calls
 from tracelens_mcp.engine.analyses.replay.program import Program
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_waits import api_rows
+from tracelens_mcp.engine.analyses.host_time.waits import api_rows
 from tracelens_mcp.engine.analyses.replay.program import Program
 from tracelens_mcp.engine.trace.arrays import Groups, first_match
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup

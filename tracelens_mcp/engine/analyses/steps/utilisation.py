@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
 from tracelens_mcp.engine.analyses.recompute import recomputed
-from tracelens_mcp.engine.analyses.step_costs import mean_cost, step_contexts
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
+from tracelens_mcp.engine.analyses.workload.step_costs import mean_cost, step_contexts
 from tracelens_mcp.engine.costs.registry import model_for
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.trace.columns import Floats, Ints

@@ -20,7 +20,7 @@ from tracelens_mcp.engine.analyses.compare.matches import (
 )
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
-from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
+from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 
 _NEARLY_ALL = 0.8
 _CLEARLY_SLOWER = 1.03

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tracelens_mcp.engine.analyses.fusion.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.repetition import repeating_layer
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
 from tracelens_mcp.engine.text import duration, percent, plural, shorten

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from tracelens_mcp.engine.kernel.advice.remedies import REMEDIES
 from tracelens_mcp.engine.kernel.advice.signals import Signals, lgkmcnt_waits
-from tracelens_mcp.engine.kernel.figures import BUSY_PCT, L1_LED, SATURATED_PCT
+from tracelens_mcp.engine.kernel.figures.common import BUSY_PCT, L1_LED, SATURATED_PCT
 from tracelens_mcp.engine.kernel.isa import access_bytes, is_spill, waits_on_both
 from tracelens_mcp.engine.kernel.locations import shown
 from tracelens_mcp.engine.kernel.records import Instruction
 from tracelens_mcp.engine.kernel.waits import producers_of
-from tracelens_mcp.engine.results.capture import Confidence, Evidence, Recommendation
+from tracelens_mcp.engine.results.base import Confidence
+from tracelens_mcp.engine.results.capture import Evidence, Recommendation
 
 # Percentages of all stall from which a class gets advice.
 _MEMORY_PCT, _LDS_WAIT_PCT, _LDS_PCT, _MINOR_PCT, _MATH_PCT, _DOMINANT_PCT = 10, 15, 8, 5, 15, 30

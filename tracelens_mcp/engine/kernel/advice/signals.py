@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tracelens_mcp.engine.kernel.amd_figures import amd_figures
 from tracelens_mcp.engine.kernel.capture import Capture
-from tracelens_mcp.engine.kernel.figures import Figures, bound
+from tracelens_mcp.engine.kernel.figures.amd import amd_figures
+from tracelens_mcp.engine.kernel.figures.common import Figures, bound
+from tracelens_mcp.engine.kernel.figures.nsight import nsight_figures
 from tracelens_mcp.engine.kernel.locations import location
-from tracelens_mcp.engine.kernel.nsight_figures import nsight_figures
 from tracelens_mcp.engine.kernel.occupancy import occupancy
 from tracelens_mcp.engine.kernel.records import Instruction, Profile
 from tracelens_mcp.engine.results.capture import Language, Occupancy

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.results.export import Detail
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.op_calls import costed_ops
+from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import by_module, by_source, example_id
-from tracelens_mcp.engine.analyses.roofline import limit_of, roofline, roofline_row
+from tracelens_mcp.engine.analyses.roofline import roofline, roofline_row
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.costs.operands import operands_of
 from tracelens_mcp.engine.costs.registry import depends_on_step

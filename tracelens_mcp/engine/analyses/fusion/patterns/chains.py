@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tracelens_mcp.engine.analyses.fusion.match import Match, WithinRun, streamed
 from tracelens_mcp.engine.analyses.fusion.ops import Op, Role, shape_of
 from tracelens_mcp.engine.costs.dtypes import SIZES
-from tracelens_mcp.engine.results.fusion_candidates import Confidence
+from tracelens_mcp.engine.results.base import Confidence
 
 _LONGEST = 16
 _COMPILED = "one kernel, by putting it under torch.compile"

@@ -12,9 +12,10 @@ from tracelens_mcp.engine.kernel.comparison import PROOF, compare
 from tracelens_mcp.engine.kernel.counters import counters
 from tracelens_mcp.engine.kernel.pick import Pick
 from tracelens_mcp.engine.kernel.source_map import source_map
-from tracelens_mcp.engine.outputs import kernel_text as text
+from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.outputs.plots.flamegraph import flamegraph_png
-from tracelens_mcp.engine.results.bubbles import Bubbles, Comparison, Verdict
+from tracelens_mcp.engine.results.base import Verdict
+from tracelens_mcp.engine.results.bubbles import Bubbles, Comparison
 from tracelens_mcp.engine.results.capture import CaptureInfo
 from tracelens_mcp.engine.results.counters import Counters
 from tracelens_mcp.engine.text import escape, percent, table

@@ -9,7 +9,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.outputs.exporting import exported, output_file
-from tracelens_mcp.engine.outputs.replay_script import replay_script
+from tracelens_mcp.engine.outputs.replay_script.script import replay_script
 from tracelens_mcp.engine.results.export import Export
 from tracelens_mcp.engine.text import duration, shorten
 from tracelens_mcp.engine.trace.arrays import Groups

@@ -3,7 +3,7 @@
 from tracelens_mcp.engine.kernel import nsight_names as names
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.capture_commands import capture_command
-from tracelens_mcp.engine.kernel.figures import L1_LED, Figures, Readings
+from tracelens_mcp.engine.kernel.figures.common import L1_LED, Figures, Readings
 from tracelens_mcp.engine.kernel.records import ratio
 from tracelens_mcp.engine.results.counters import Compute, Lds, Memory, MissingCounters, Scratch
 

@@ -1,11 +1,9 @@
-"""What a kernel's name says about its work and its library. One rule set for every trace format."""
+"""Which library a kernel comes from, by its name. One rule set for every trace format."""
 
 import re
 from functools import lru_cache
 
-from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES, NAME_PREFIX, category_of_kernel
-
-__all__ = ["MATRIX_CATEGORIES", "category_of_kernel", "library_of_kernel"]
+from tracelens_mcp.engine.trace.kernel_categories import NAME_PREFIX
 
 # The first match wins, on the lower-cased name.
 _LIBRARY_RULES = (

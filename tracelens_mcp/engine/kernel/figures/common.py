@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tracelens_mcp.engine.results.capture import Confidence
+from tracelens_mcp.engine.results.base import Confidence
 from tracelens_mcp.engine.results.counters import Compute, KernelRoofline, Lds, Memory, MissingCounters, Scratch
 
 L1_LED = "memory (mostly L1)"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.costs.categories import category_of
-from tracelens_mcp.engine.costs.kernel_names import MATRIX_CATEGORIES
 from tracelens_mcp.engine.costs.model import OpCall
 from tracelens_mcp.engine.costs.registry import CostModel, model_for
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.tables import HostKind

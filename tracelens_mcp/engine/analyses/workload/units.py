@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.op_calls import costed_ops, modelled, op_call, scrambled
 from tracelens_mcp.engine.analyses.owners import Labelling
-from tracelens_mcp.engine.analyses.step_costs import mean_cost, step_contexts
+from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops, modelled, op_call, scrambled
+from tracelens_mcp.engine.analyses.workload.step_costs import mean_cost, step_contexts
 from tracelens_mcp.engine.costs.categories import category_of
 from tracelens_mcp.engine.costs.ceilings import is_tf32_kernel
 from tracelens_mcp.engine.costs.model import Cost, OpCall

@@ -52,7 +52,7 @@ def replay_script(name: str, args: Mapping[str, Any], measured_us: float | None,
         )
     list_dtype = _list_dtype(operands, spellings, kernels)
     inputs = [_input(operand, str(spelling), list_dtype) for operand, spelling in zip_longest(operands, spellings)]
-    template = resources.files(__package__).joinpath("replay_script.py.template").read_text(encoding="utf-8")
+    template = resources.files(__package__).joinpath("script.py.template").read_text(encoding="utf-8")
     return Template(template).substitute(
         op=ascii(name),
         inputs="".join(f"    {slot!a},\n" for slot in inputs),

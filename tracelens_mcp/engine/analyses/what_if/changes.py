@@ -8,7 +8,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses import owners
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.groupings import by_category
-from tracelens_mcp.engine.analyses.host_waits import WaitKind, blocking_calls, launch_calls
+from tracelens_mcp.engine.analyses.host_time.waits import WaitKind, blocking_calls, launch_calls
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.what_if import Change

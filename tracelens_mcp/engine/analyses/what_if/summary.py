@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.changes import Resolved, resolve
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay.critical_path import GAPS, HOST, OTHER_WAITS, critical_path
 from tracelens_mcp.engine.analyses.replay.graph import Graph, graph_of
 from tracelens_mcp.engine.analyses.replay.solver import replays
 from tracelens_mcp.engine.analyses.replay.weights import weights_of
+from tracelens_mcp.engine.analyses.what_if.changes import Resolved, resolve
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.what_if import Change, ChangeRow, Dependencies, PathRow, WhatIf
 from tracelens_mcp.engine.text import duration

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.capture_commands import counter_command
-from tracelens_mcp.engine.kernel.figures import Figures, Readings
+from tracelens_mcp.engine.kernel.figures.common import Figures, Readings
 from tracelens_mcp.engine.kernel.readers.devices import Gpu
 from tracelens_mcp.engine.kernel.records import ratio
 from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, SIMDS

@@ -4,7 +4,7 @@ from tests.synthetic import kernel_bundles as make
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.files import Destination
-from tracelens_mcp.engine.outputs.kernel_report import write_kernel_report
+from tracelens_mcp.engine.outputs.kernel.report import write_kernel_report
 
 
 def report(bundle, folder, **options):

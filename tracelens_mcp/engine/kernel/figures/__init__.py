@@ -1,0 +1,1 @@
+"""What hardware counters give, one module a vendor."""

@@ -1,0 +1,1 @@
+"""One kernel's results as Markdown, and its report."""

@@ -1,0 +1,1 @@
+"""A script that times one op of a trace by itself."""
