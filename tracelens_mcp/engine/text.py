@@ -8,6 +8,7 @@ NAME_WIDTH = 140  # of a name in a row; `inspect` has it whole
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 _OPENS_TAG = re.compile(r"<(?=[A-Za-z/!?])")
+_STAR_BEFORE_STAR = re.compile(r"\*(?=\*)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -32,9 +33,9 @@ def escape(text: str) -> Markup:
     if isinstance(text, Markup):
         return text
     inert = _OPENS_TAG.sub("&lt;", printable(text))
-    for markup, plain in (("-->", "--&gt;"), ("|", "¦"), ("`", "'"), ("](", "] ("), ("**", "* *")):
+    for markup, plain in (("-->", "--&gt;"), ("|", "¦"), ("`", "'"), ("](", "] (")):
         inert = inert.replace(markup, plain)
-    return Markup(inert)
+    return Markup(_STAR_BEFORE_STAR.sub("* ", inert))
 
 
 def spreadsheet_text(text: str) -> str:

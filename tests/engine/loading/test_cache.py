@@ -1,14 +1,21 @@
 """Whatever happens to the cache or the input, the answer is right or a clear error."""
 
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.findings.ranking import rank_findings
+from tracelens_mcp.engine.loading import store
 from tracelens_mcp.engine.loading.cache import Cache
+from tracelens_mcp.engine.loading.job import VIEWS_KEPT
+from tracelens_mcp.engine.loading.pool import Inline
 from tracelens_mcp.engine.loading.workspace import Workspace
+from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.synthetic import TraceBuilder
 
 
@@ -80,3 +87,44 @@ def test_the_disk_and_memory_budgets_evict_without_changing_answers(cache, tmp_p
         assert [int(job.view().durations[0]) for job in jobs] == [1000, 2000, 3000]
         assert len(Cache().entries()) == 1
         assert jobs[0].trace() is not first
+
+
+def test_an_evicted_trace_or_view_is_freed_though_a_ranking_points_back_at_it(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACELENS_MAX_MEMORY_BYTES", "1")
+    with closing(Workspace()) as workspace:
+        job = workspace.open(write(tmp_path / "a.json", 41))
+        view = weakref.ref(rank_findings(job, Scope()).case.view)
+        for start_us in range(VIEWS_KEPT):
+            job.view(Scope(start_us=start_us))
+        assert view() is None
+
+        trace = weakref.ref(rank_findings(job, Scope()).case.view.trace)
+        workspace.open(write(tmp_path / "b.json", 42)).trace()
+        assert trace() is None
+
+
+def test_a_damaged_entry_that_cannot_be_removed_is_passed_over(cache, tmp_path, monkeypatch):
+    in_new_workspace(write(tmp_path / "t.json", 41))
+    flip_a_byte(Cache().entries()[0].folder / "0.gpu.parquet")
+    monkeypatch.setattr(store, "Pool", Inline)
+    monkeypatch.setattr(Cache, "forget", lambda *_: None)
+    monkeypatch.setattr(Cache, "write", Mock(side_effect=PermissionError))
+
+    assert in_new_workspace(tmp_path / "t.json")[1] == 41
+
+
+def test_neither_a_damaged_rank_nor_a_full_disk_makes_each_call_parse_the_job_again(cache, tmp_path, monkeypatch):
+    cache.write_text("a file is in the way")
+    for rank in range(6):
+        write(tmp_path / "job" / f"rank{rank}.json", 41)
+    (tmp_path / "job" / "rank6.json").write_text('{"schemaVersion": 1, "traceEvents": []}')
+    monkeypatch.setattr(store, "Pool", Inline)
+    monkeypatch.setattr(store, "parse", parse := Mock(wraps=store.parse))
+
+    with closing(Workspace()) as workspace:
+        first, second = (workspace.open(tmp_path / "job") for _ in range(2))
+
+        assert parse.call_count == 7
+        assert first.notices == second.notices
+        assert {notice.code for notice in second.notices} == {"cache_unwritable", "skipped_file"}
+        assert second.view().durations.tolist() == [41_000]

@@ -64,15 +64,24 @@ def test_work_queued_before_recording_is_early_only_if_it_is_over_in_time(opened
     assert codes(trace) == {"early_events", "unlinked_events"}
 
 
-def test_an_end_stamped_seconds_late_is_clipped_and_a_small_overlap_is_not(opened):
+@pytest.mark.parametrize("shift_us", [-(10**8), 10**9])
+def test_a_kernel_stamped_minutes_from_everything_else_is_left_out(opened, shift_us):
     b = TraceBuilder()
-    for start, length in ((100, 2_000_000), (200, 103), (300, 50), (400, 50)):
-        b.kernel("k", length, at=start)
+    *_, stray = (b.kernel("k", 10, at=start) for start in (100, 200, 300))
+    stray.start, stray.until = stray.start + shift_us, stray.end + shift_us
 
-    trace = opened(b).trace()
+    job = opened(b)
 
-    assert ((trace.gpu.end - trace.gpu.start) // 1000).tolist() == [100, 103, 50, 50]
-    assert codes(trace) == {"clipped_durations"}
+    assert job.view().span.total == 110_000
+    assert "invalid_gpu_times" in codes(job.trace())
+
+
+def test_the_launch_of_a_kernel_that_lost_its_id_is_not_said_to_lack_a_record(opened):
+    b = TraceBuilder(flows=False)
+    b.kernel("kept", 10)
+    b.kernel("lost", 10).args["correlation"] = 0
+
+    assert codes(opened(b).trace()) == {"unlinked_events"}
 
 
 def test_a_launch_whose_kernel_was_dropped_is_counted(opened):
@@ -90,7 +99,7 @@ def test_two_kernels_of_one_ordinary_launch_are_warned_about_and_a_graph_asks_fo
     shared.kernel("b", 10).args["correlation"] = shared.kernel("a", 10).args["correlation"]
     graph.graph_launch([("a", 10), ("b", 10)])
 
-    assert "shared_launch_id" in codes(opened(shared).trace())
+    assert codes(opened(shared).trace()) == {"shared_launch_id"}
     assert codes(opened(graph).trace()) == {"graph_without_capture"}
 
 

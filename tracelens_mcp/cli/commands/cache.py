@@ -30,7 +30,7 @@ def _total(entries: Sequence[Entry]) -> str:
 def command() -> None:
     """Show or trim the cache of parsed traces.
 
-    Removing an entry is always safe: its trace is parsed again on use, and its id stays valid.
+    Pruning is always safe: a trace is parsed again on use, and its id stays valid.
     """
 
 
@@ -49,7 +49,7 @@ def info(as_json: bool) -> None:
 
 @command.command()
 def clear() -> None:
-    """Remove every parsed trace."""
+    """Remove every parsed trace, picture and id. Only a running server still knows its ids."""
     say(f"Removed {_total(Cache().clear())}")
 
 

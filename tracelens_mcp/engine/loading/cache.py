@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from tracelens_mcp.engine import limits
+from tracelens_mcp.engine.cache_files import IDS, PICTURES
 from tracelens_mcp.engine.folders import cache_folder
 from tracelens_mcp.engine.loading.fingerprint import schema_version
 from tracelens_mcp.engine.trace.columns import Table
@@ -51,10 +52,11 @@ class Cache:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or cache_folder()
         self._entries = self.folder / "traces"
+        self._damaged: set[str] = set()  # entries that could not be removed either, as in a read-only cache
 
     def summaries(self, key: str) -> list[Summary] | None:
         """One per recording of the input, or None if the entry is absent or damaged."""
-        index = self._index(key)
+        index = None if key in self._damaged else self._index(key)
         return index.summaries if index else None
 
     def read(self, key: str, position: int) -> Recording | None:
@@ -76,6 +78,8 @@ class Cache:
             return Recording(index.summaries[position].metadata, names, parquet.read_pool(content("blobs")), **tables)
         except OSError:
             self.forget(key)
+            if self._path(key).exists():
+                self._damaged.add(key)
             return None
 
     def write(self, key: str, recordings: Sequence[Recording], summaries: list[Summary]) -> None:
@@ -132,7 +136,9 @@ class Cache:
         return removed
 
     def clear(self) -> list[Entry]:
-        """Remove every entry. Ids stay valid: their traces are parsed again on use."""
+        """Remove every entry, picture and id. Gives the entries."""
+        for files in (IDS, PICTURES):
+            files.trim(self.folder, 0)
         return self.prune(max_bytes=0)
 
     def _path(self, key: str) -> Path:

@@ -3,12 +3,10 @@
 import contextlib
 import hashlib
 import json
-import re
-import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-_ID = re.compile(r"t[0-9a-f]{12}")
+from tracelens_mcp.engine.cache_files import IDS
 
 
 @dataclass(frozen=True)
@@ -24,33 +22,28 @@ class Identity:
 
 
 def is_id(text: str) -> bool:
-    return _ID.fullmatch(text) is not None
+    return IDS.file_name.fullmatch(text) is not None
 
 
 class Ids:
     def __init__(self, cache_folder: Path) -> None:
-        self._folder = cache_folder / "ids"
+        self._cache = cache_folder
         self._known: dict[str, Identity] = {}
 
     def remember(self, identity: Identity) -> None:
+        """Stored again on its first use by each process, which keeps it among the most recent."""
+        is_new = identity.id not in self._known
         self._known[identity.id] = identity
-        if self._stored(identity.id):
-            return
-        with contextlib.suppress(OSError):  # the id then lasts as long as this process, and the load has warned
-            self._folder.mkdir(parents=True, exist_ok=True)
-            partial = self._folder / uuid.uuid4().hex
-            try:
-                partial.write_text(json.dumps(asdict(identity)), encoding="ascii")
-                partial.replace(self._folder / identity.id)
-            finally:
-                partial.unlink(missing_ok=True)
+        if is_new or not self._stored(identity.id):
+            with contextlib.suppress(OSError):  # the id then lasts as long as this process, and the load has warned
+                IDS.write(self._cache, identity.id, json.dumps(asdict(identity)).encode("ascii"))
 
     def recall(self, trace_id: str) -> Identity | None:
         return self._known.get(trace_id) or self._stored(trace_id)
 
     def _stored(self, trace_id: str) -> Identity | None:
         try:
-            identity = Identity(**json.loads((self._folder / trace_id).read_text(encoding="ascii")))
+            identity = Identity(**json.loads(IDS.path(self._cache, trace_id).read_text(encoding="ascii")))
         except (OSError, ValueError, TypeError):
             return None
         return identity if identity.id == trace_id else None

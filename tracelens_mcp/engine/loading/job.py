@@ -83,7 +83,7 @@ class Job:
         view = recent.pop((scope, notices), None)
         recent[scope, notices] = view = View(trace, scope, notices) if view is None else view
         if len(recent) > VIEWS_KEPT:
-            recent.popitem(last=False)
+            recent.popitem(last=False)[1].memo = {}  # a ranking there points back at the view, which would keep both
         return view
 
     def map_ranks(self, function: Callable[..., T], *arguments: Hashable) -> list[T | TraceLensError]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import random
 import threading
 from collections import OrderedDict
@@ -28,6 +29,8 @@ MAX_RESIDENT_TRACES = 32
 MAX_UNCACHED_INPUTS = 4
 MAX_SUMMARIES = 2**14
 MAX_JOB_TABLES = 8
+COLLECT_AFTER_SHARE = 1 / 8  # of the memory budget, evicted; collecting after each small rank would be slow
+LASTING_FAILURES = ("corrupt_trace", "empty_trace", "unsupported_format")  # parsing again would change nothing
 WORKER_PRUNE_SHARE = 1 / 64  # pruning lists the whole cache, which after every rank would take quadratic time
 
 
@@ -41,9 +44,10 @@ class Store:
         self._changed = threading.Condition(self._lock)
         self._resident: OrderedDict[Hashable, tuple[Trace, int]] = OrderedDict()
         self._uncached: OrderedDict[str, Parsed] = OrderedDict()
-        self._summaries: OrderedDict[str, Parsed] = OrderedDict()
+        self._summaries: OrderedDict[str, Parsed | TraceLensError] = OrderedDict()
         self._job_tables: OrderedDict[Hashable, Any] = OrderedDict()
         self._in_worker = in_worker
+        self._evicted_bytes = 0
 
     def parse_all(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
         """Each input's summaries, parsing only those that the cache lacks."""
@@ -93,13 +97,25 @@ class Store:
             trace = build()
             with self._lock:
                 self._resident[key] = (trace, WORKING_SET_FACTOR * trace.nbytes)
-                while len(self._resident) > 1 and (
-                    len(self._resident) > MAX_RESIDENT_TRACES
-                    or sum(size for _, size in self._resident.values()) > limits.MEMORY_BYTES.value
-                ):
-                    # Views in the memo point back at the trace; without them it is freed at once.
-                    self._resident.popitem(last=False)[1][0].memo = {}
+            self._make_room()
             return trace
+
+    def _make_room(self) -> None:
+        budget = limits.MEMORY_BYTES.value
+        with self._lock:
+            while len(self._resident) > 1 and (
+                len(self._resident) > MAX_RESIDENT_TRACES or sum(size for _, size in self._resident.values()) > budget
+            ):
+                self._evict_oldest()
+            if self._evicted_bytes < COLLECT_AFTER_SHARE * budget:
+                return
+            self._evicted_bytes = 0
+        gc.collect()  # a view with a ranking is in a cycle, and arrays do not count towards a collection
+
+    def _evict_oldest(self) -> None:
+        _, (trace, size) = self._resident.popitem(last=False)
+        trace.memo = {}  # views in the memo point back at the trace
+        self._evicted_bytes += size
 
     def _summarise(self, sources: Sequence[Source], cluster: Cluster | None) -> list[Parsed | TraceLensError]:
         with self._exclusive(tuple(source.key for source in sources)):
@@ -109,7 +125,7 @@ class Store:
                     outcomes[source.key] = known
             if missing := [source for source in sources if source.key not in outcomes]:
                 for source, outcome in zip(missing, self._parse(missing, cluster), strict=True):
-                    outcomes[source.key] = self._hold(source.key, outcome) if isinstance(outcome, Parsed) else outcome
+                    outcomes[source.key] = self._hold(source.key, outcome)
                 if not self._in_worker or random.random() < WORKER_PRUNE_SHARE:
                     self.cache.prune(keep=list(outcomes))
             return [outcomes[source.key] for source in sources]
@@ -122,20 +138,25 @@ class Store:
         heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
         return self.pool.map(parse, [(source, self.cache.folder) for source in missing], label, heavy)
 
-    def _known(self, key: str) -> Parsed | None:
-        if remembered := self._summaries.get(key):
+    def _known(self, key: str) -> Parsed | TraceLensError | None:
+        remembered = self._uncached.get(key) or self._summaries.get(key)
+        if isinstance(remembered, TraceLensError):  # a copy, since each raise adds to an error's traceback
+            return TraceLensError(remembered.code, remembered.message)
+        if remembered:
             return remembered
         if summaries := self.cache.summaries(key):
             return self._hold(key, Parsed(summaries))
-        return self._uncached.get(key)
+        return None
 
-    def _hold(self, key: str, parsed: Parsed) -> Parsed:
-        parsed = dataclasses.replace(parsed, summaries=list(map(_sharing_groups, parsed.summaries)))
-        if parsed.uncached:
-            self._keep(self._uncached, key, parsed, MAX_UNCACHED_INPUTS)
-        else:
-            self._keep(self._summaries, key, parsed, MAX_SUMMARIES)
-        return parsed
+    def _hold(self, key: str, outcome: Parsed | TraceLensError) -> Parsed | TraceLensError:
+        if isinstance(outcome, Parsed):
+            outcome = dataclasses.replace(outcome, summaries=list(map(_sharing_groups, outcome.summaries)))
+            self._keep(self._summaries, key, dataclasses.replace(outcome, uncached=None), MAX_SUMMARIES)
+            if outcome.uncached:
+                self._keep(self._uncached, key, outcome, MAX_UNCACHED_INPUTS)
+        elif outcome.code in LASTING_FAILURES:
+            self._keep(self._summaries, key, outcome, MAX_SUMMARIES)
+        return outcome
 
     def _keep(self, kept: OrderedDict[Any, T], key: Hashable, value: T, most: int) -> None:
         with self._lock:

@@ -128,7 +128,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise TraceLensError("not_allowed", f"{path} may not be read. Check its permissions.") from error
     except OSError as error:
         raise TraceLensError(
-            "corrupt_trace", f"{path} could not be read ({error.strerror}). Check the file and its disk."
+            "not_found", f"{path} could not be read ({error.strerror}). Check the file and its disk."
         ) from error
 
 

@@ -63,12 +63,12 @@ def launch_notices(recording: Recording) -> list[Notice]:
             "with no launch in the trace: the time counts, but no op owns it.",
         ),
         "shared_launch_id": (
-            _kernels_sharing_a_launch(recording),
+            int(_shared_launch_sizes(recording).sum()),
             "kernel",
             "with a launch id that another kernel has too, outside a graph: the time is right, the op may not be.",
         ),
         "missing_gpu_records": (
-            len(launches_without_work(recording)),
+            max(0, len(launches_without_work(recording)) - _kernels_that_lost_their_id(recording)),
             "kernel launch call",
             "with no GPU record (dropped by the profiler, or run after it stopped): that work is not counted, "
             "and may look like idle time.",
@@ -87,12 +87,21 @@ def _no_gpu_work(recording: Recording) -> Notice:
     return Notice("no_gpu_work", f"The trace holds no GPU work, so all GPU times are 0. {cause}.")
 
 
-def _kernels_sharing_a_launch(recording: Recording) -> int:
+def _kernels_that_lost_their_id(recording: Recording) -> int:
+    """Each leaves a launch that seems to have run nothing, though its work is in the trace."""
+    gpu = recording.gpu
+    without_id = (gpu.kind == GpuKind.KERNEL) & (gpu.launch < 0) & (gpu.correlation <= 0)
+    return int(without_id.sum() + (_shared_launch_sizes(recording) - 1).sum())
+
+
+def _shared_launch_sizes(recording: Recording) -> Ints:
+    """For each ordinary launch that several kernels name, how many do."""
     gpu = recording.gpu
     launches = gpu.launch[(gpu.kind == GpuKind.KERNEL) & (gpu.launch >= 0) & (gpu.correlation > 0)]
     rows, counts = np.unique(launches, return_counts=True)
     single = named(recording.names, recording.host.name[rows], is_kernel_launch)
-    return int(counts[single & (counts > 1)].sum())
+    sizes: Ints = counts[single & (counts > 1)]
+    return sizes
 
 
 def launches_without_work(recording: Recording) -> Ints:

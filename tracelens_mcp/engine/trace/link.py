@@ -29,17 +29,15 @@ def link(raw: Recording) -> Recording:
     launch = find_launches(host, gpu, names)
     in_graph = launch >= 0
     in_graph[in_graph] = named(names, host.name[launch[in_graph]], is_graph_launch)
-    gpu, clipped = clip_overruns(gpu, ~in_graph)
+    gpu, clipped = clip_overruns(host, gpu.replace(launch=launch, in_graph=in_graph), names)
     op = _owning_ops(host, gpu, launch, ops)
     site = np.maximum(launch, op)  # whichever is the inner one
     steps = find_steps(host, names)
     gpu = gpu.replace(
-        launch=launch,
         op=op,
         call=number_calls(op, launch),
         step=step_at(host, steps, lookup(host.start, site)),
         early=recording.metadata.format in FORMATS_WITH_EARLY_EVENTS and find_early(gpu, launch),
-        in_graph=in_graph,
         communication=(gpu.kind == GpuKind.KERNEL) & named(names, gpu.name, is_communication),
         **places(host, names, site, nodes),
     )

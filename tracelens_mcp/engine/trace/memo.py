@@ -21,9 +21,8 @@ def memoised(function: Callable[Concatenate[OwnerT, P], R]) -> Callable[Concaten
     @functools.wraps(function)
     def recall(owner: OwnerT, /, *args: P.args, **kwargs: P.kwargs) -> R:
         key = (function, args, tuple(kwargs.items()))
-        if key not in owner.memo:
-            owner.memo[key] = function(owner, *args, **kwargs)
-        result: R = owner.memo[key]
+        memo = owner.memo  # another thread may replace it meanwhile, to evict its owner
+        result: R = memo[key] if key in memo else memo.setdefault(key, function(owner, *args, **kwargs))
         return result
 
     return recall

@@ -163,7 +163,7 @@ def _distinct(*columns: Ints) -> list[int]:
 
 def _keep_usable_times(tables: _Tables, notices: list[Notice]) -> None:
     earliest = bad_times.earliest_usable(tables.host, tables.gpu)
-    tables.gpu = bad_times.usable_gpu_events(tables.gpu, earliest, notices)
+    tables.gpu = bad_times.usable_gpu_events(tables.gpu, tables.host, earliest, notices)
     tables.host = bad_times.usable_host_spans(tables.host, tables.gpu, earliest, notices)
     tables.memory = tables.memory.take(tables.memory.time >= earliest)
     tables.syncs = tables.syncs.take((tables.syncs.start >= earliest) & (tables.syncs.end >= tables.syncs.start))

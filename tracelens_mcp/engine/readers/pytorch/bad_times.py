@@ -10,24 +10,35 @@ from tracelens_mcp.engine.text import plural
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.tables import GpuEvents, HostSpans
 
-_FAR_FROM_ZERO_NS = 60 * 10**9
+_FAR_NS = 60 * 10**9
 
 
 def earliest_usable(host: HostSpans, gpu: GpuEvents) -> int:
     """Tracers write 0 for a time that they lack. It is a real time only in a trace that starts near it."""
     nothing = np.iinfo(np.int64).max
     first = min(int(table.start.min(where=table.start > 0, initial=nothing)) for table in (host, gpu))
-    return 1 if _FAR_FROM_ZERO_NS < first < nothing else NO_TIME + 1
+    return 1 if _FAR_NS < first < nothing else NO_TIME + 1
 
 
-def usable_gpu_events(gpu: GpuEvents, earliest: int, notices: list[Notice]) -> GpuEvents:
-    untimed = (gpu.start < earliest) | ((gpu.start == 0) & (gpu.end == 0))
+def usable_gpu_events(gpu: GpuEvents, host: HostSpans, earliest: int, notices: list[Notice]) -> GpuEvents:
+    untimed = (gpu.start < earliest) | ((gpu.start == 0) & (gpu.end == 0)) | _strays(gpu, host, earliest)
     endless = ~untimed & (gpu.end < gpu.start)
     for rows, fault in ((untimed, "no valid time"), (endless, "a negative or missing duration")):
         if count := int(rows.sum()):
             message = f"Left out {plural(count, 'GPU event')} with {fault}; that work is missing from every figure."
             notices.append(Notice("invalid_gpu_times", message))
     return gpu.take(~untimed & ~endless) if untimed.any() or endless.any() else gpu
+
+
+def _strays(gpu: GpuEvents, host: HostSpans, earliest: int) -> Mask:
+    """A few starts far from all host activity are wrong stamps. If most are, the two clocks merely differ."""
+    timed = host.start >= earliest
+    if not timed.any():
+        return np.zeros(len(gpu), np.bool_)
+    first = int(host.start.min(where=timed, initial=np.iinfo(np.int64).max))
+    last = int(max(host.start.max(), host.end.max()))
+    far: Mask = (gpu.start < first - _FAR_NS) | (gpu.start > last + _FAR_NS)
+    return far & (2 * int(far.sum()) < len(gpu))
 
 
 def usable_host_spans(host: HostSpans, gpu: GpuEvents, earliest: int, notices: list[Notice]) -> HostSpans:
