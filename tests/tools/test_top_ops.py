@@ -89,3 +89,15 @@ def test_every_grouping_gives_one_sum_in_any_event_order(ask, tmp_path_factory, 
         first, second = (ask("top_ops", trace=path, by=by, limit=200).result.rows for path in (ordered, shuffled))
         assert sum(row.time_us for row in first) == pytest.approx(total)
         assert first == second
+
+
+def test_a_name_copied_from_the_text_selects_its_row(ask, opened):
+    b = TraceBuilder()
+    b.kernel("void scale<float>(" + "long, " * 40 + "int)", 10)
+    b.kernel("other", 5)
+    trace = opened(b).id
+    shown = next(line for line in ask("top_ops", trace=trace, by="kernel").text.splitlines() if "scale" in line)
+
+    rows = ask("top_ops", trace=trace, by="kernel", name=shown.split(" | ")[0].removeprefix("| ")).result.rows
+
+    assert [row.time_us for row in rows] == [10]

@@ -38,6 +38,11 @@ def escape(text: str) -> Markup:
     return Markup(_STAR_BEFORE_STAR.sub("* ", inert))
 
 
+def as_recorded(shown: str) -> str:
+    """A name that was copied from an answer, without the marks of `shorten` and `escape` that C++ names get."""
+    return shown.removesuffix("…").replace("&lt;", "<")
+
+
 def spreadsheet_text(text: str) -> str:
     """Text that no spreadsheet takes for a formula."""
     plain = printable(text)

@@ -55,8 +55,8 @@ def _ranked(arguments: FindingsArguments, workspace: Workspace) -> Findings:
 def render(result: Findings) -> str:
     heading = f"Findings for {result.scope.describe()}; GPU timeline {duration(result.total_us)}."
     if result.top_three_us is not None:
-        heading += f" Predicted with the top three fixes together: {duration(result.top_three_us)}."
-    if not result.total_rows:
+        heading += f" Predicted with the top fixes (up to three) together: {duration(result.top_three_us)}."
+    if not result.total_rows and result.total_us:
         heading += " Nothing was found that is worth changing."
     return "\n\n".join([heading, *map(escape, result.remarks), *map(_finding, result.rows)])
 

@@ -37,8 +37,10 @@ def render(result: WhatIf) -> str:
         f"{duration(result.predicted_us)} predicted, {verb} {duration(abs(result.saving_us))} "
         f"({percent(abs(result.saving_pct or 0.0))})."
     ]
-    slowed = result.changes and any(notice.code == "profiler_overhead" for notice in result.warnings)
-    if slowed or result.saving_without_host_us - result.saving_us > 0.01 * result.baseline_us:
+    slowed = any(notice.code == "profiler_overhead" for notice in result.warnings)
+    if not result.changes:
+        parts = [f"Critical path of {result.scope.describe()}: {duration(result.baseline_us)}, with no change."]
+    elif slowed or result.saving_without_host_us - result.saving_us > 0.01 * result.baseline_us:
         parts[0] += f" Were the host never the limit, the saving would be {duration(result.saving_without_host_us)}."
     if result.changes:
         rows = ((row.change, row.count, row.work_saved_us, row.saving_us) for row in result.changes)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from tracelens_mcp.engine.errors import Notice, nearest
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import as_recorded, shorten
 
 
 def name_matches(wanted: str, names: Iterable[str]) -> set[str]:
     """The name that equals `wanted` if there is one, so that aten::add leaves out aten::addmm; else those with it."""
-    candidates, text = set(names), wanted.removesuffix("…").lower()
+    candidates, text = set(names), as_recorded(wanted).lower()
     return {wanted} if wanted in candidates else {name for name in candidates if text in name.lower()}
 
 

@@ -41,5 +41,7 @@ def list_findings(ranking: Ranking, to_call: Callable[[Evidence], Call], page: P
         scope=case.view.covered(),
         warnings=[*case.view.notices, *case.notices],
         next="Make a finding's evidence calls to see its numbers; inspect with its id gives the detail, and "
-        "write_analysis the full report.",
+        "write_analysis the full report."
+        if ranking.findings
+        else "top_ops shows where the time goes, and load_trace what was recorded.",
     )

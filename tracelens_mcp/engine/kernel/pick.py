@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.errors import TraceLensError
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import as_recorded, shorten
 
 _LISTED = 8
 
@@ -25,7 +25,7 @@ class Pick:
         known = list(dict.fromkeys(names))
         if self.kernel is None:
             return known
-        part = self.kernel.removesuffix("…").replace("&lt;", "<")  # as results shorten and escape names
+        part = as_recorded(self.kernel)
         whole_word = re.compile(rf"(?<!\w){re.escape(part)}(?!\w)")
         matches = (
             [name for name in known if name == part]

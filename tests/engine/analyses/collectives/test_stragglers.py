@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.synthetic import jobs
@@ -84,3 +86,28 @@ def test_with_ranks_missing_only_complete_groups_name_one(report):
     result = report(program, 8, groups=groups, keep=[0, 4, 5])
     assert result.straggler_rank is None
     assert {row.members: row.straggler_rank for row in result.rows if row.straggler_rank} == {"4-5": 5}
+
+
+def _slow_on_rank_one(b):
+    for _ in range(6):
+        b.kernel("k", 3000 if b.rank == 1 else 1000)
+        b.collective("all_reduce", 1024, 50)
+        b.synchronize()
+
+
+def test_kernels_without_an_op_are_not_given_a_place(report):
+    late = report(_slow_on_rank_one, 3).straggler
+    assert (late.rank, late.cause) == (1, "slower_kernels")
+    assert "unattributed" not in late.explanation
+
+
+def test_the_host_is_not_blamed_in_a_trace_cut_down_to_its_collectives(workspace, tmp_path):
+    for file in write_ranks(run_ranks(_slow_on_rank_one, 3), tmp_path).iterdir():
+        trace = json.loads(file.read_text("utf-8"))
+        kernels = (event for event in trace["traceEvents"] if event.get("cat") == "kernel")
+        trace["traceEvents"] = [event for event in kernels if "nccl" in event["name"]]
+        file.write_text(json.dumps(trace), encoding="utf-8")
+
+    late = collective_report(workspace.open(tmp_path), Scope(), "groups").straggler
+
+    assert (late.rank, late.cause) == (1, None)

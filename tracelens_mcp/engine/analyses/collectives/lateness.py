@@ -12,7 +12,7 @@ from tracelens_mcp.engine.analyses.collectives.stragglers import Blame
 from tracelens_mcp.engine.analyses.groupings import shapes_of
 from tracelens_mcp.engine.analyses.host_time import busiest_sites, host_activity
 from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy
-from tracelens_mcp.engine.analyses.owners import by_op
+from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_op
 from tracelens_mcp.engine.analyses.timeline import credited_ns
 from tracelens_mcp.engine.results.collective_report import LateCause
 from tracelens_mcp.engine.text import shorten
@@ -77,7 +77,7 @@ def why_late(meetings: Meetings, straggler: View, peer: View) -> Lateness:
     elif cause in ("slower_kernels", "more_work"):
         by_op_ns = slower if cause == "slower_kernels" else more
         places = [(shorten(op, 80), 100 * ns / extra[cause]) for op, ns in by_op_ns.most_common(1)]
-    where = next((place for place, pct in places if pct >= PLACE_PCT), None)
+    where = next((place for place, pct in places if pct >= PLACE_PCT and place != UNATTRIBUTED), None)
     peer_idle_pct = 100 * other.idle["host"].total / max(windows[1].end - windows[1].start, 1)
     return Lateness(cause, extra, where, own.idle, peer_idle_pct, own.shapes_known)
 

@@ -75,7 +75,9 @@ def _finding(case: Case, run: KernelRun) -> Finding:
         data=DataTable(("Kernel", "Type", "Duration (us)", "Perf model"), rows[:KERNELS_LISTED]),
         remedy=None if share is None else Remedy(run.events, 1 - FUSED_SHARE * share),
         events=run.events,
-        caveat="Matched by kernel name, which supports no estimate here." if share is None else ASSUMPTION,
+        caveat="Matched by kernel name, which supports no estimate here."
+        if share is None
+        else f"{ASSUMPTION} As some may not fuse, this is {FUSED_SHARE:.0%} of the figure in fusion_candidates.",
         confidence="low",
         modelled_kernels=(0, len(run.kernels)),
     )

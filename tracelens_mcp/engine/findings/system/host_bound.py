@@ -23,6 +23,7 @@ from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
 
 GRAPH_SHARE = 0.8  # some host work stays outside any graph
+EXPLAINED_PCT = 25
 LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something else
 MOSTLY = 0.5
 LEADING_SITE_PCT = 20
@@ -34,7 +35,9 @@ def host_bound(case: Case) -> Iterator[Finding]:
     view, time_us, lengths = case.view, idle.total / 1000, idle.end - idle.start
     sites, kernel_us = busiest_sites(view.trace, idle), float(np.median(view.durations)) / 1000
     gap_us, long = float(np.median(lengths)) / 1000, lengths >= LONG_GAP_NS
-    spent = f" The host spends them in {shares(sites)}." if shares(sites) else ""
+    explained = sum(pct for _, pct in sites) >= EXPLAINED_PCT
+    lead = "The host spends them in" if explained else "The largest recorded parts of the host's time in them are only"
+    spent = f" {lead} {shares(sites)}." if shares(sites) else ""
     if lengths[long].sum() > MOSTLY * idle.total:
         pattern = f"mostly in {plural(int(long.sum()), 'gap')} of over 1 ms"
         action = _long_gap_action(view, idle)
