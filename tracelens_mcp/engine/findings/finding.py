@@ -106,6 +106,8 @@ class Case:
         self.unclaimed_ns[launched_while_compiling(view)] = 0  # autotuning is warm-up, which claims no saving
         self.unclaimed_idle = timeline_of(view).idle
         self.notices: list[Notice] = []
+        self.headlines: list[str] = []
+        """Sentences on the job's problems, which open the report's summary."""
         self.remarks: list[str] = []
         """Sentences for the report's summary: facts that a reader needs and that claim no saving."""
 

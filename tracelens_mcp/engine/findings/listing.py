@@ -35,7 +35,7 @@ def list_findings(ranking: Ranking, to_call: Callable[[Evidence], Call], page: P
         total_us=case.total_us,
         arch=case.arch.name if case.arch else None,
         top_three_us=ranking.top_fixes_total_us,
-        remarks=case.remarks,
+        remarks=[*case.headlines, *case.remarks],
         rows=[row(ranked) for ranked in page.of(ranking.findings)],
         **page.fields(len(ranking.findings)),
         scope=case.view.covered(),

@@ -38,7 +38,7 @@ def pipeline_bubble(case: Case) -> Iterator[Finding]:
         insight += f" Stage {busiest} computes for {duration(work_us[busiest])}, against a mean of {duration(mean_us)}."
         action = f"Move layers off stage {busiest}, which sets the pace. Then: {_SCHEDULE.lower()}"
     if case.whole_job:
-        case.remarks.append(insight)
+        case.headlines.append(insight)
     yield Finding(
         tier="system",
         kind="pipeline_bubble",

@@ -14,6 +14,8 @@ from tracelens_mcp.engine.results.collective_report import LateCause, Straggler
 from tracelens_mcp.engine.text import duration, plural, runs, shorten
 from tracelens_mcp.engine.trace.intervals import Intervals
 
+LISTED_SHARE = 0.05  # of the largest excess
+
 _ACTIONS: dict[LateCause | None, str] = {
     "input": "Fix rank {rank}'s input: look for a slower shard or disk, larger samples, or too few DataLoader workers.",
     "host": "Find what slows rank {rank}'s process: CPU affinity and NUMA binding, other processes on its cores, "
@@ -38,7 +40,7 @@ def straggler(case: Case) -> Iterator[Finding]:
     culprit = own.study.blame.straggler
     late = None if culprit is None else own.study.straggler(culprit)
     if late:
-        case.remarks.append(f"The job waits for rank {late.rank}: {_why(late)}.")
+        case.headlines.append(f"The job waits for rank {late.rank}: {_why(late)}.")
     taken, idle = _waiting(case, own), None
     if late and late.rank == own.rank:  # it does not wait, so the job's loss shows as its own excess
         taken, idle = _own_excess(case, own, late) if case.whole_job else (None, None)
@@ -80,7 +82,7 @@ def _finding(case: Case, own: Own, late: Straggler | None, taken: Claim, idle: I
     else:
         title, reason, action = _without_one_straggler(own)
         insight = f"Rank {own.rank} loses {lost} inside collectives, waiting for other ranks to arrive. {reason}"
-        case.remarks.append(insight)
+        case.headlines.append(insight)
     transfer_ns = (own.study.meetings.exposed - own.study.meetings.exposed_wait)[own.calls].sum()
     return Finding(
         tier="system",
@@ -150,5 +152,5 @@ def _excess_metrics(late: Straggler | None) -> list[tuple[str, object]]:
     return [
         (f"Rank {late.rank} less rank {late.peer_rank}: {cause.replace('_', ' ')}", duration(us))
         for cause, us in (late.extra_us.items() if late else ())
-        if late and us
+        if late and abs(us) >= LISTED_SHARE * max(late.extra_us.values()) > 0
     ]

@@ -123,7 +123,7 @@ def _summary(ranking: Ranking, character: Character) -> str:
     timeline = f"Its GPU timeline is {duration(whole.total_us)}{_coverage(case)}" + (
         f": {', '.join(shares)}." if shares else "."
     )
-    return f"{describe_run(case, character)} {timeline} {verdict(ranking)}"
+    return " ".join([*case.headlines, describe_run(case, character), timeline, verdict(ranking)])
 
 
 def describe_run(case: Case, character: Character) -> str:
