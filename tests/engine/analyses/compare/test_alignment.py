@@ -99,6 +99,31 @@ def test_backward_work_is_under_its_module(tree):
     }
 
 
+def test_an_op_that_moved_is_paired_with_itself(tree):
+    def program(owner, us):
+        return lambda builder: [
+            *(call(builder, "aten::add", 50, inside=[name]) for name in "AB"),
+            mm(builder, us, inside=[owner]),
+        ]
+
+    assert changes(tree(program("A", 130), program("B", 100))) == {"A > aten::mm": ("slower_calls", 30)}
+
+
+def test_the_kernels_of_one_custom_op_stay_together(tree):
+    def program(us):
+        def run(builder):
+            with builder.op("custom::experts"):
+                for function in ("route", "multiply"):
+                    with builder.frame("experts.py", 1, function):
+                        builder.kernel(function, us)
+
+        return run
+
+    (row,) = tree(program(60), program(50)).result.rows
+
+    assert (row.name, row.count, row.delta_us) == ("custom::experts", 1, 20)
+
+
 class Leaves:
     def __init__(self, leaves):
         self.facts = Facts.model_construct(op_share=1)

@@ -23,6 +23,7 @@ from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Leaf, Place, Spa
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
 from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 
+_HERE: Place = ()
 _MOSTLY = 0.9
 _LAST_TWO_DIMENSIONS = re.compile(r"\d+,\d+,(\d+,\d+)\)")
 
@@ -35,7 +36,10 @@ Shared = dict[Span, Sides]
 def align(pair: Pair) -> list[Match]:
     ours, theirs = ([(_route(leaf, pair.have_ops), leaf) for leaf in side.run.leaves()] for side in pair.sides)
     shared = _spans(ours) & _spans(theirs)
-    return list(_Aligner(pair).node((), _without_wrappers(ours, shared), _without_wrappers(theirs, shared)))
+    aligner = _Aligner(pair)
+    return aligner.with_moves(
+        list(aligner.node((), _without_wrappers(ours, shared), _without_wrappers(theirs, shared)))
+    )
 
 
 def _route(leaf: Leaf, with_ops: bool) -> Place:
@@ -130,6 +134,21 @@ class _Aligner:
         yield from self._apart(place, left, right, shared)
         for span, (here, there) in shared.items():
             yield from self.node((*place, span), _inside(here), _inside(there))
+
+    def with_moves(self, matches: list[Match]) -> list[Match]:
+        """An op that is gone from one place and new in another, with as many calls, has only moved."""
+        lone = [match for match in matches if not (match.ours and match.theirs)]
+        new, gone = _grouped(_joined(m.ours for m in lone), op_name), _grouped(_joined(m.theirs for m in lone), op_name)
+        moved = dict.fromkeys(self._evenly_matched(new, gone))
+        place_of = {leaf: (*match.place, *route) for match in lone for route, leaf in match.ours}
+        found = [match for match in matches if match.ours and match.theirs]
+        for match in lone:
+            ours, theirs = ([i for i in items if op_name(i[1]) not in moved] for items in (match.ours, match.theirs))
+            found += [Match(match.place, ours, theirs)] if ours or theirs else []
+        for op in moved:
+            ours, theirs = ([(_HERE, leaf) for _, leaf in side[op]] for side in (new, gone))
+            found.append(Match(place_of[max((leaf for _, leaf in ours), key=lambda leaf: leaf.time_ns)], ours, theirs))
+        return found
 
     def _same_op(self, place: Place, ours: list[Item], theirs: list[Item]) -> Iterator[Match]:
         """Without stacks all calls of an op are at one place, and only their dimensions tell them apart."""

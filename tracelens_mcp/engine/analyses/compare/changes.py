@@ -70,7 +70,9 @@ def _from_count_us(line: Line) -> float | None:
     if line.counts is None:
         return None
     count, reference_count = line.counts
-    return (count - reference_count) * line.reference_us / reference_count if reference_count else line.delta_us
+    if not reference_count:
+        return line.delta_us if count else 0.0
+    return (count - reference_count) * line.reference_us / reference_count
 
 
 def _change(line: Line, from_count_us: float | None, noise_us: float | None) -> Change:

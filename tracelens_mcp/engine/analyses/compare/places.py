@@ -22,15 +22,16 @@ _MODULE_METHODS = ("forward", "__call__")
 def places_of(view: View) -> tuple[list[Place], Ints]:
     """The distinct places, and each event's. A layer's repeats share one; backward work is under its module."""
     trace, gpu, kind = view.trace, view.gpu, view.trace.host.kind
+    ops = own_ops(view)
     no_step = np.ones(len(kind), np.bool_)
     no_step[trace.steps.span] = False
     code = kind == HostKind.FRAME
     code[code] = named(trace.names, trace.host.name[code], lambda frame: _is_landmark(trace, frame))
     parts = [
-        _chains(trace, no_step & (kind == HostKind.ANNOTATION), gpu.annotation),
-        _chains(trace, code | (kind == HostKind.MODULE), np.maximum(gpu.module, gpu.source)),
+        _chains(trace, no_step & (kind == HostKind.ANNOTATION), _outside(trace, gpu.annotation, ops)),
+        _chains(trace, code | (kind == HostKind.MODULE), _outside(trace, np.maximum(gpu.module, gpu.source), ops)),
         ([(), (BACKWARD,)], gpu.backward.astype(np.int64)),
-        _chains(trace, no_step & (kind == HostKind.OP), own_ops(view)),
+        _chains(trace, no_step & (kind == HostKind.OP), ops),
     ]
     groups, places = Groups.by(*(of_event for _, of_event in parts)), Interner[Place]()
     columns = [[chains[index] for index in of_event[groups.first].tolist()] for chains, of_event in parts]
@@ -47,6 +48,13 @@ def frame_parts(frame: str) -> tuple[str, int] | None:
     """A frame without its folder and line, which change from one checkout to the next; and the line."""
     found = _FRAME.fullmatch(frame)
     return (f"{found['file']}: {found['function']}", int(found["line"][:12])) if found else None
+
+
+def _outside(trace: Trace, rows: Ints, ops: Ints) -> Ints:
+    """Code that runs inside a custom op gives way to the op, so that all kernels of one call are at one place."""
+    host = trace.host
+    same_thread = lookup(host.thread, rows) == lookup(host.thread, ops)
+    return np.where((ops >= 0) & (rows > ops) & same_thread, ops, rows)
 
 
 def _is_landmark(trace: Trace, frame: str) -> bool:
