@@ -109,6 +109,15 @@ def test_token_rates_leave_out_the_wait_behind_earlier_work(steps):
     assert result.steady.tokens_per_s == pytest.approx(20_000, rel=0.01)
 
 
+def test_a_step_that_waits_for_unrecorded_work_is_warned_about(steps):
+    b = TraceBuilder()
+    with b.step(0):
+        b.kernel("k", 10)
+        b.api_call("StreamSynchronize", 50_010)
+        b.kernel("k", 10)
+    assert "50.00 ms" in {notice.code: notice.message for notice in steps(b).warnings}["unrecorded_work"]
+
+
 def test_the_spread_names_the_slowest_rank(ask, tmp_path):
     for rank, us in enumerate((100, 400, 200)):
         training([us], rank=rank, world_size=3).write(tmp_path / f"rank{rank}.json")

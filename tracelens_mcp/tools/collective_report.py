@@ -16,10 +16,8 @@ if TYPE_CHECKING:
     from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
 
 _IDENTIFIERS = {"rank", "node", "step", "sender", "receiver", "last_rank", "straggler_rank"}  # written without commas
-_COLLECTIVE_COLUMNS = (
-    "Bytes and times are one rank's, summed over the count; skews are per call. time_us is mostly wait_us (for the "
-    "last rank to arrive) and latency_us (the transfer)."
-)
+_TOTALS = "Bytes and times are one rank's, summed over the count."
+_WAITS = " wait_us is spent waiting for the last rank, and latency_us is the transfer. Skews are per call."
 
 
 class CollectiveArguments(PagedArguments, ArchArguments, ScopeArguments):
@@ -74,7 +72,8 @@ def render(result: CollectiveReport) -> str:
     if result.rows:
         columns = [name for name, _ in result.rows[0] if any(getattr(row, name) is not None for row in result.rows)]
         parts.append(table(columns, ([_cell(name, getattr(row, name)) for name in columns] for row in result.rows)))
-        parts += [_COLLECTIVE_COLUMNS] if result.view in ("collectives", "sizes") else []
+        if result.view in ("collectives", "sizes"):
+            parts.append(_TOTALS + (_WAITS if "wait_us" in columns else ""))
     if result.picture:
         parts.append(f"Heat map: {escape(result.picture)}")
     return "\n\n".join(parts)

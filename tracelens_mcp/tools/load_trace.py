@@ -21,10 +21,10 @@ def run(arguments: LoadTraceArguments, workspace: Workspace) -> LoadedTrace:
 
 
 def render(result: LoadedTrace) -> str:
-    devices = "; ".join(
-        f"{device.id}: {escape(device.name or 'unnamed')} (arch {device.arch or 'unknown'})"
-        for device in result.devices
-    )
+    alike: dict[str, set[int]] = {}
+    for device in result.devices:
+        alike.setdefault(f"{escape(device.name or 'unnamed')} (arch {device.arch or 'unknown'})", set()).add(device.id)
+    devices = "; ".join(f"{runs(sorted(ids))}: {model}" for model, ids in alike.items())
     joined = "" if result.graph_joined_pct is None else f", {percent(result.graph_joined_pct)} of graph events joined"
     recorded = ", ".join(f"{what} {'yes' if present else 'no'}" for what, present in result.recorded)
     lines = [

@@ -126,5 +126,5 @@ def test_neither_a_damaged_rank_nor_a_full_disk_makes_each_call_parse_the_job_ag
 
         assert parse.call_count == 7
         assert first.notices == second.notices
-        assert {notice.code for notice in second.notices} == {"cache_unwritable", "skipped_file"}
+        assert {notice.code for notice in second.notices} == {"cache_unwritable", "unreadable_file"}
         assert second.view().durations.tolist() == [41_000]

@@ -64,10 +64,10 @@ class Loader:
             if not parts or error.code in ("internal", "bad_argument"):
                 raise error
         notices += [
-            Notice("skipped_file", f"{source.path.name} was left out: {shorten(error.message, 240)}")
+            Notice("unreadable_file", f"{source.path.name} was left out: {shorten(error.message, 240)}")
             for source, error in failures[:DAMAGED_FILES_NAMED]
         ]
         if rest := failures[DAMAGED_FILES_NAMED:]:
             names = shorten(", ".join(source.path.name for source, _ in rest), 600)
-            notices.append(Notice("skipped_file", f"{len(rest)} more unreadable files were left out: {names}"))
+            notices.append(Notice("unreadable_file", f"{len(rest)} more unreadable files were left out: {names}"))
         return parts, list(dict.fromkeys(notices))

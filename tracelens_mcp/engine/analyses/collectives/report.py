@@ -133,5 +133,6 @@ def _next_call(study: Study, view: CollectiveView, straggler: Straggler | None) 
     if view != "fsdp" and any(survey.units for survey in study.meetings.surveys.values()):
         return "view=fsdp gives the exposed time of each FSDP unit."
     if view == "collectives":
-        return "view=ranks shows who waits; view=sizes, bandwidth by message size."
+        who = " view=ranks shows who waits." if len(study.job.parts) > 1 else ""
+        return f"view=sizes gives bandwidth by message size.{who}"
     return "findings ranks what to fix."

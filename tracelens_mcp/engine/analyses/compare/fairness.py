@@ -15,7 +15,7 @@ _LOST_EVENTS = (
     "unreadable_events",
     "invalid_gpu_times",
     "invalid_times",
-    "skipped_file",
+    "unreadable_file",
 )
 _UNRECORDED_SHARE = 0.01  # a few launches at the very end of a trace often have no record
 UNLIKE_WORK = frozenset({"different_workload", "different_phases", "different_batch", "different_lengths"})

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
+from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.steps.ranks import spread_over_ranks
 from tracelens_mcp.engine.analyses.steps.timing import (
     behind_earlier_work,
@@ -54,7 +55,13 @@ def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across
         rows=rows,
         **page.fields(len(chosen)),
         scope=view.covered(),
-        warnings=[*view.notices, *notices, *_backlog_notices(view, chosen), *_utilisation_notices(view, chosen, arch)],
+        warnings=[
+            *view.notices,
+            *notices,
+            *_backlog_notices(view, chosen),
+            *_unrecorded_notices(view, chosen),
+            *_utilisation_notices(view, chosen, arch),
+        ],
         next="Pass step=N or step=steady to any tool; idle_gaps with an outlier's step says what held it up.",
     )
 
@@ -126,6 +133,21 @@ def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
     if any(view.trace.serving_steps()):
         message += " The token rates leave that time out."
     return [Notice("earlier_work", message)]
+
+
+def _unrecorded_notices(view: View, chosen: Ints) -> list[Notice]:
+    if (unrecorded := idle_by_cause(whole_device(view)).get("unrecorded_work")) is None:
+        return []
+    start, end = times_of(view).start[chosen], times_of(view).end[chosen]
+    waits = unrecorded.overlap(start, end)
+    if not (delayed := waits > BACKLOG_SHARE * (end - start)).any():
+        return []
+    message = (
+        f"Step {shorten(runs(view.trace.steps.number[chosen[delayed]].tolist()))} includes "
+        f"{duration(int(waits[delayed].sum()) / 1000)} of waiting for GPU work that the trace does not hold, so its "
+        "utilisation and token rates are too low. See busy_us, and synchronise before recording starts."
+    )
+    return [Notice("unrecorded_work", message)]
 
 
 def _utilisation_notices(view: View, chosen: Ints, arch: Arch | None) -> list[Notice]:
