@@ -2,12 +2,11 @@ from typing import get_args
 
 from tracelens_mcp.engine import limits
 from tracelens_mcp.engine.errors import ErrorCode
-from tracelens_mcp.server.jobs import CALL_SECONDS
 
 
 def test_the_page_gives_every_code_and_every_limits_default(pytestconfig):
     page = (pytestconfig.rootpath / "docs" / "errors.md").read_text(encoding="utf-8")
-    known = [CALL_SECONDS, *(value for value in vars(limits).values() if isinstance(value, limits.Limit))]
+    known = [value for value in vars(limits).values() if isinstance(value, limits.Limit)]
     rows = [f"| `{code}` |" for code in get_args(ErrorCode)]
     rows += [f"| `{limit.variable}` | {limit.default:,} " for limit in known]
     assert [row for row in rows if row not in page] == []

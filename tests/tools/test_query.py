@@ -58,7 +58,7 @@ def run(workspace, trace):
             "SELECT name, max(allocated_bytes) FROM memory m JOIN ops o ON o.id = m.op_id GROUP BY 1",
             [["aten::mm", 4096]],
         ),
-        ("SELECT DISTINCT collective, group_size, in_elements FROM collectives", [["allreduce", 2, 512]]),
+        ("SELECT DISTINCT collective, group_size, in_elements FROM collectives", [["all_reduce", 2, 512]]),
         ("SELECT sum(flops) FROM kernels JOIN costs USING (cost_key)", [[2 * 2 * 64 * 32 * 16]]),
         ("SELECT step, gpu_events, phase FROM steps", [[1, 4, None], [2, 4, None]]),
     ],

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 EMPTY_CELL = "—"
 NAME_WIDTH = 140  # of a name in a row; `inspect` has it whole
+KERNEL_WIDTH = 75  # of a kernel's name in a finding's table
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 _OPENS_TAG = re.compile(r"<(?=[A-Za-z/!?])")
@@ -23,6 +24,11 @@ def printable(text: str) -> str:
 
 def shorten(text: str, width: int = 100) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def shorten_frame(text: str, width: int = 100) -> str:
+    """Cut from the left: a frame's file, line and function are at its end."""
+    return text if len(text) <= width else "…" + text[1 - width :]
 
 
 def escape(text: str) -> Markup:
@@ -97,6 +103,10 @@ def cell(value: object) -> str:
     if isinstance(value, int | float):
         return number(value)
     return escape(value if isinstance(value, str) else str(value))
+
+
+def paragraphs(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:

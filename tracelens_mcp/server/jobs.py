@@ -11,13 +11,11 @@ from typing import Generic, TypeVar
 import anyio
 
 from tracelens_mcp.engine.errors import TraceLensError
-from tracelens_mcp.engine.limits import Limit
+from tracelens_mcp.engine.limits import CALL_SECONDS
 from tracelens_mcp.engine.progress import Cancelled, Watcher, check_cancelled, watched_by
 from tracelens_mcp.engine.text import printable
 from tracelens_mcp.server.inputs import InputLog
 from tracelens_mcp.tools.framework.answer import fault
-
-CALL_SECONDS = Limit("MAX_CALL_SECONDS", 40, "seconds before a call answers still_loading")
 
 MAX_RUNNING = 16
 MAX_JOBS = 256

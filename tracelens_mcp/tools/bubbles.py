@@ -6,6 +6,7 @@ from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.bubbles import Bubbles
 from tracelens_mcp.engine.results.capture import Language
+from tracelens_mcp.engine.text import paragraphs
 from tracelens_mcp.tools.framework.bundles import BundleArguments
 from tracelens_mcp.tools.framework.definition import Tool
 
@@ -53,7 +54,7 @@ def run(arguments: BubblesArguments, workspace: Workspace) -> Bubbles:
 
 
 def render(result: Bubbles) -> str:
-    return text.paragraphs(
+    return paragraphs(
         text.capture_line(result.capture),
         text.comparison_text(result.comparison) if result.comparison else None,
         text.detail_text(result.detail) if result.detail else None,

@@ -5,7 +5,7 @@ from pydantic import Field
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.counters import Counters
-from tracelens_mcp.engine.text import duration, escape, number, percent, table
+from tracelens_mcp.engine.text import duration, escape, number, paragraphs, percent, table
 from tracelens_mcp.tools.framework.bundles import BundleArguments
 from tracelens_mcp.tools.framework.definition import Tool
 
@@ -38,7 +38,7 @@ def render(result: Counters) -> str:
     kernels = [
         (each.kernel, each.dispatches, str(each.first_dispatch), duration(each.time_us)) for each in result.kernels
     ]
-    return text.paragraphs(
+    return paragraphs(
         text.capture_line(result.capture),
         text.counter_summary(result),
         text.occupancy_text(result),

@@ -9,13 +9,11 @@ from pydantic import Field
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.findings import FindingRow
 from tracelens_mcp.engine.results.inspect import Inspection, Link, Part
-from tracelens_mcp.engine.text import cell, duration, escape, table
-from tracelens_mcp.tools.framework.answer import DEFAULT_JSON_CHARS, DEFAULT_TEXT_CHARS, MAX_CHARS
+from tracelens_mcp.engine.text import cell, duration, escape, paragraphs, table
 from tracelens_mcp.tools.framework.arguments import MAX_ROWS
 from tracelens_mcp.tools.framework.definition import Tool
+from tracelens_mcp.tools.framework.fitting import fullness
 from tracelens_mcp.tools.framework.rankings import RankingArguments
-
-_WARNING_CHARS = 40  # of the text around a warning's message
 
 
 class InspectArguments(RankingArguments):
@@ -31,7 +29,7 @@ def run(arguments: InspectArguments, workspace: Workspace) -> Inspection:
 
     opened = _finding if is_finding_id(arguments.id) else _event
     whole = opened(arguments, workspace)
-    return fitted(whole, lambda result: _fits(result, asked_for_more="limit" in arguments.model_fields_set))
+    return fitted(whole, lambda result: fullness(result, render, asked_for_more=arguments.asks_for_more) <= 1)
 
 
 def _event(arguments: InspectArguments, workspace: Workspace) -> Inspection:
@@ -58,16 +56,8 @@ def _finding(arguments: InspectArguments, workspace: Workspace) -> Inspection:
     return inspect_finding(ranking, arguments.id, to_call, arguments.limit)
 
 
-def _fits(result: Inspection, asked_for_more: bool) -> bool:
-    text_chars, json_chars = (MAX_CHARS, MAX_CHARS) if asked_for_more else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
-    added = [*(notice.message for notice in result.warnings), result.next or ""]
-    text_size = len(render(result)) + sum(len(escape(text)) + _WARNING_CHARS for text in added)
-    json_size = len(json.dumps(result.model_dump(), ensure_ascii=False, separators=(",", ":")))
-    return text_size <= text_chars and json_size <= json_chars
-
-
 def render(result: Inspection) -> str:
-    return "\n\n".join(filter(None, _sections(result)))
+    return paragraphs(*_sections(result))
 
 
 def _sections(result: Inspection) -> Iterator[str]:

@@ -4,7 +4,7 @@ from tracelens_mcp.engine.kernel.locations import brief
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.outputs.kernel import text
 from tracelens_mcp.engine.results.map import SourceMap
-from tracelens_mcp.engine.text import escape, percent, plural, shorten, table
+from tracelens_mcp.engine.text import escape, paragraphs, percent, plural, shorten, table
 from tracelens_mcp.tools.framework.bundles import BundleArguments
 from tracelens_mcp.tools.framework.definition import Tool
 
@@ -60,7 +60,7 @@ def render(result: SourceMap) -> str:
     ]
     if not files:
         return text.capture_line(result.capture)
-    return text.paragraphs(
+    return paragraphs(
         text.capture_line(result.capture),
         f"{percent(result.src_mapped_pct)} of the latency has a source line. Figures are {result.unit}. "
         f"Showing {len(mappings)} of {plural(result.total_mappings, 'instruction')}.",

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Literal
 
+from tracelens_mcp.engine.readers.kernel_names import without_descriptor
+
 Vendor = Literal["amd", "nvidia"]
 
 PROGRAM = "YOUR_COMMAND"
@@ -24,7 +26,6 @@ _FIRST_PASS = (
     "TCC_HIT_sum",
     "TCC_MISS_sum",
 )
-_DESCRIPTOR_SUFFIX = re.compile(r"( \[clone \.kd\]| \(\.kd\)|\.kd)$")
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)|<unnamed>|\[abi:[^\]]*\]")
 _UNQUALIFIED = re.compile(r"\b[A-Za-z_]\w*\b(?!::)", re.ASCII)
 # Words that demanglers spell in different ways, or that tell no two kernels apart.
@@ -65,18 +66,13 @@ def instruction_command(vendor: Vendor, kernel_name: str, dispatch: int) -> str:
     )
 
 
-def plain_name(kernel_name: str) -> str:
-    """The name without the suffix of a kernel descriptor, which only some tools print."""
-    return _DESCRIPTOR_SUFFIX.sub("", kernel_name.strip())
-
-
 def name_pattern(kernel_name: str) -> str:
     """A regular expression for a kernel, however a profiler spells its namespaces, literals and parameters.
 
     It can match sibling instances of a template too. Each one's launches are counted apart, so the wanted
     launch is always among those captured.
     """
-    name = _ANONYMOUS.sub("", plain_name(kernel_name))
+    name = _ANONYMOUS.sub("", without_descriptor(kernel_name.strip()))
     head = re.split(r"[<(\[]", re.sub(r"^(\w+::)*enable_if<.*?>::type ", "", name), maxsplit=1)[0]
     function = _UNQUALIFIED.findall(head)[-1:]
     if not function:

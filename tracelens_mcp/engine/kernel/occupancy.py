@@ -4,12 +4,11 @@ from tracelens_mcp.engine.kernel import nsight_names as names
 from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.isa import registers_used
 from tracelens_mcp.engine.kernel.records import Launch, ratio
-from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, Target, allocated_vgprs, fit
+from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, CYCLES_PER_TICK, Target, allocated_vgprs, fit
 from tracelens_mcp.engine.results.capture import Occupancy
 
 _NSIGHT_LIMITERS = {"registers": "registers", "shared_mem": "shared memory", "barriers": "barriers", "blocks": "blocks"}
 _WARP = 32
-_CYCLES_PER_TICK = 4  # SQ_WAVE_CYCLES counts every fourth cycle
 
 
 def occupancy(capture: Capture) -> Occupancy:
@@ -69,7 +68,7 @@ def _uses_lds(capture: Capture) -> bool:
 
 
 def _mean_waves(values: dict[str, float], target: Target | None) -> float | None:
-    mean = ratio(values.get("SQ_WAVE_CYCLES"), values.get("SQ_BUSY_CU_CYCLES"), _CYCLES_PER_TICK)
+    mean = ratio(values.get("SQ_WAVE_CYCLES"), values.get("SQ_BUSY_CU_CYCLES"), CYCLES_PER_TICK)
     return mean if mean and target and mean <= target.waves_per_cu else values.get("MeanOccupancyPerActiveCU")
 
 

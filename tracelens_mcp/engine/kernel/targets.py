@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+CYCLES_PER_TICK = 4  # SQ_WAVE_CYCLES and SQ_ACTIVE_INST_VALU count every fourth cycle
 SIMDS = 4
 _REGISTERS = 512  # for each lane of a SIMD; on CDNA, VGPRs and AGPRs share them
 _REGISTER_GRANULE = 8

@@ -22,6 +22,11 @@ RowT = TypeVar("RowT")
 T = TypeVar("T")
 
 
+def is_null(value: object) -> bool:
+    """For `exclude_if`, on a field that only some kinds of row have."""
+    return value is None
+
+
 class Model(BaseModel):
     """A docstring under a field becomes its description in the schema and the tool reference."""
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate, Verdict
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, Rate, Verdict, is_null
 from tracelens_mcp.engine.results.scope import Covered, Scoped
 from tracelens_mcp.engine.results.top_ops import Grouping
 
@@ -15,10 +15,6 @@ Change = Literal[
 
 IDLE = "(idle)"
 OVERLAP = "(overlap)"
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 class ChangeRow(Model):
@@ -40,9 +36,9 @@ class ChangeRow(Model):
     """The rest: from slower or faster calls."""
     noise_us: Micros | None
     """95% margin of the delta, from the spread between steps. Null with one step, and by tree."""
-    work: str | None = Field(default=None, exclude_if=_is_none)
+    work: str | None = Field(default=None, exclude_if=is_null)
     """By tree only: the ops, shapes or kernels that differ."""
-    reference_work: str | None = Field(default=None, exclude_if=_is_none)
+    reference_work: str | None = Field(default=None, exclude_if=is_null)
 
 
 class Comparison(Scoped, Paged[ChangeRow]):

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from tracelens_mcp.engine.results.base import Micros, Model, Percent, Rate, Result
+from tracelens_mcp.engine.results.roofline import Bound
 
 EstimatedOp = Literal["gemm", "attention", "conv"]
 
@@ -38,7 +39,7 @@ class Estimate(Result):
     bandwidth_gb_per_s: float
     ceiling_tflops: float | None = None
     ceiling_basis: Literal["max-achievable", "peak"] | None = None
-    bound: Literal["compute", "memory"] | None = None
+    bound: Bound | None = None
     roofline_us: Micros | None = None
     """The longer of FLOPs at the ceiling and bytes at the bandwidth."""
     predicted_us: Micros | None = None

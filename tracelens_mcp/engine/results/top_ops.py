@@ -4,14 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Percent, is_null
 from tracelens_mcp.engine.results.scope import Scoped
 
 Grouping = Literal["op", "category", "shape", "kernel", "module", "source", "annotation"]
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 class OpRow(Model):
@@ -26,12 +22,12 @@ class OpRow(Model):
     """Of all summed durations in scope, before filters."""
     example_id: str
     """The call with the longest event; `inspect` opens it."""
-    shapes: str | None = Field(default=None, exclude_if=_is_none)
+    shapes: str | None = Field(default=None, exclude_if=is_null)
     """By shape only."""
-    grid: list[int] | None = Field(default=None, exclude_if=_is_none)
+    grid: list[int] | None = Field(default=None, exclude_if=is_null)
     """By kernel only, where recorded: the example's, in blocks."""
-    block: list[int] | None = Field(default=None, exclude_if=_is_none)
-    host_us: Micros | None = Field(default=None, exclude_if=_is_none)
+    block: list[int] | None = Field(default=None, exclude_if=is_null)
+    host_us: Micros | None = Field(default=None, exclude_if=is_null)
     """Only without GPU work: host time less that of nested ops. Rows and `pct` then go by it."""
 
 

@@ -3,6 +3,8 @@
 from tracelens_mcp.engine.results.base import Micros, Model, Percent, Result
 from tracelens_mcp.engine.results.findings import Tier
 
+REPORT_NAME = "analysis.md"
+
 
 class Headline(Model):
     """A finding in brief. Advice on a kernel capture has only a title and an action."""

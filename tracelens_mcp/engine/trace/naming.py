@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracelens_mcp.engine.text import shorten
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 
 BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
 
 _COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce", re.IGNORECASE)
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
 _FRAME = re.compile(r"(?P<file>.+)\((?P<line>-?\d+)\): (?P<function>.*)", re.DOTALL)
 _PLUMBING = re.compile(
@@ -25,6 +27,11 @@ def named(names: Sequence[str], ids: Ints, test: Callable[[str], object]) -> Mas
     used = np.flatnonzero(passing)
     passing[used] = [bool(test(names[index])) for index in used.tolist()]
     return passing[ids]
+
+
+def brief_kernel(name: str, width: int = 60) -> str:
+    """Without the words that most kernels share, so that what tells two apart survives the cut."""
+    return shorten(_BOILERPLATE.sub("", name), width)
 
 
 def is_communication(kernel: str) -> bool:

@@ -1,27 +1,22 @@
 """One call of a tool: check the arguments, run it, and fit the answer to what a client can take."""
 
-import json
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic
-from pydantic_core import PydanticSerializationError
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError, nearest
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.base import Paged, Result
-from tracelens_mcp.engine.text import escape, printable, shorten
+from tracelens_mcp.engine.text import printable, shorten
 from tracelens_mcp.tools.framework.arguments import Arguments
 from tracelens_mcp.tools.framework.definition import AnyTool
+from tracelens_mcp.tools.framework.fitting import MAX_CHARS, encodable, fullness, markdown
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TEXT_CHARS = 8_000
-DEFAULT_JSON_CHARS = 10_000
-MAX_CHARS = 30_000
 MAX_ERROR_CHARS = 4_000
 
 
@@ -39,9 +34,7 @@ def answer(tool: AnyTool, given: Mapping[str, Any], workspace: Workspace) -> Ans
     """Every failure leaves as a TraceLensError."""
     arguments = parse_arguments(tool, given)
     try:
-        return _fitted(
-            tool, _encodable(tool.run(arguments, workspace)), asked_for_rows="limit" in arguments.model_fields_set
-        )
+        return _fitted(tool, encodable(tool.run(arguments, workspace)), arguments.asks_for_more)
     except TraceLensError:
         raise
     except MemoryError:
@@ -88,45 +81,17 @@ def _problem(detail: Mapping[str, Any]) -> str:
     return f"{where}: {message}; got {shorten(repr(detail['input']), 60)}." if where else f"{message}."
 
 
-def _encodable(result: Result) -> Result:
-    """A file's name need not be valid UTF-8. Its stray bytes become `?` rather than fail the call."""
-    try:
-        result.model_dump_json()
-    except PydanticSerializationError:
-        text = json.dumps(result.model_dump(by_alias=True), ensure_ascii=False, default=os.fspath)
-        return type(result).model_validate_json(text.encode(errors="replace"))
-    return result
-
-
-def _fitted(tool: AnyTool, result: Result, asked_for_rows: bool) -> Answer:
+def _fitted(tool: AnyTool, result: Result, asked_for_more: bool) -> Answer:
     result.warnings = list(dict.fromkeys(result.warnings))
-    text_chars, json_chars = (MAX_CHARS, MAX_CHARS) if asked_for_rows else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
     shown = result
-    while True:
-        text = _markdown(tool, shown)
-        text_size, json_size = len(text), len(shown.model_dump_json())
-        excess = max(text_size / text_chars, json_size / json_chars)
-        if excess <= 1 or not isinstance(shown, Paged) or len(shown.rows) <= 1:
+    while (full := fullness(shown, tool.render, asked_for_more=asked_for_more)) > 1:
+        if not isinstance(shown, Paged) or len(shown.rows) <= 1:
             break
-        kept = max(1, min(len(shown.rows) - 1, int(len(shown.rows) / excess) + 1))
+        kept = max(1, min(len(shown.rows) - 1, int(len(shown.rows) / full) + 1))
         cut = Notice("rows_cut", f"Only {kept} rows fit in one answer; continue with offset={shown.offset + kept}.")
         shown = result.model_copy(update={"rows": shown.rows[:kept], "warnings": [*result.warnings, cut]})
-    if max(text_size, json_size) > MAX_CHARS:
+    if full > 1 and fullness(shown, tool.render, asked_for_more=True) > 1:
         raise TraceLensError(
             "too_large", f"The answer passes {MAX_CHARS:,} characters. Ask for less, or use export to get a file."
         )
-    return Answer(shown, text)
-
-
-def _markdown(tool: AnyTool, result: Result) -> str:
-    parts = [tool.render(result).strip()]
-    if isinstance(result, Paged) and len(result.rows) < result.total_rows:
-        last = result.offset + len(result.rows)
-        shown = f"Rows {result.offset + 1} to {last}" if result.rows else "No rows at this offset, out"
-        more = f"; offset={last} gives more" if last < result.total_rows else ""
-        parts.append(f"{shown} of {result.total_rows:,}{more}.")
-    if result.warnings:
-        parts.append("\n".join(f"- Warning ({notice.code}): {escape(notice.message)}" for notice in result.warnings))
-    if result.next:
-        parts.append(f"Next: {escape(result.next)}")
-    return "\n\n".join(parts)
+    return Answer(shown, markdown(shown, tool.render))

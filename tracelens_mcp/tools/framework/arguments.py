@@ -45,6 +45,11 @@ class Arguments(BaseModel):
         plain.pop("description", None)
         return plain
 
+    @property
+    def asks_for_more(self) -> bool:
+        """A call that passes `limit` may have a longer answer than the default."""
+        return "limit" in self.model_fields_set
+
 
 class PagedArguments(Arguments):
     limit: int = Field(default=15, ge=1, le=MAX_ROWS)

@@ -1,20 +1,18 @@
 """What the tools on kernel captures share: the arguments that pick a capture, and fitting an answer's lists."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.results.base import Result
-from tracelens_mcp.tools.framework.answer import DEFAULT_JSON_CHARS, DEFAULT_TEXT_CHARS, MAX_CHARS
 from tracelens_mcp.tools.framework.arguments import MAX_ROWS, Arguments
+from tracelens_mcp.tools.framework.definition import ResultT
+from tracelens_mcp.tools.framework.fitting import fullness
 
 if TYPE_CHECKING:
     from tracelens_mcp.engine.kernel.capture import Capture
-
-ResultT = TypeVar("ResultT", bound=Result)
 
 _CUT_NOTICE_CHARS = 200
 
@@ -41,9 +39,7 @@ class BundleArguments(Arguments):
         return read_capture(self.bundle, workspace.access, pick, arch=arch, by_counters=by_counters)
 
     def overflows(self, result: ResultT, render: Callable[[ResultT], str]) -> bool:
-        text_chars, json_chars = (MAX_CHARS, MAX_CHARS) if self._has_limit else (DEFAULT_TEXT_CHARS, DEFAULT_JSON_CHARS)
-        text_size = len(render(result)) + len(result.next or "") + sum(len(str(notice)) for notice in result.warnings)
-        return max(text_size - text_chars, len(result.model_dump_json()) - json_chars) > -_CUT_NOTICE_CHARS
+        return fullness(result, render, asked_for_more=self.asks_for_more, spare_chars=_CUT_NOTICE_CHARS) > 1
 
     def fitted(self, result: ResultT, render: Callable[[ResultT], str], cuts: Sequence[tuple[str, int]]) -> ResultT:
         """Shorten the named lists in turn, each down to its least length, until the answer fits."""
@@ -55,10 +51,6 @@ class BundleArguments(Arguments):
                 kept[name] = len(rows)
         if kept:
             shown = ", ".join(f"{count} {name}" for name, count in kept.items())
-            more = "" if self._has_limit else " Pass limit for a longer one."
+            more = "" if self.asks_for_more else " Pass limit for a longer one."
             result.warnings.append(Notice("rows_cut", f"Only {shown} fit in this answer.{more}"))
         return result
-
-    @property
-    def _has_limit(self) -> bool:
-        return "limit" in self.model_fields_set

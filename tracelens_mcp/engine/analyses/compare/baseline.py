@@ -19,6 +19,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.hardware.catalog import bundled
+from tracelens_mcp.engine.limits import BASELINE_BYTES
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.base import Model
 from tracelens_mcp.engine.text import shorten
@@ -27,7 +28,6 @@ from tracelens_mcp.engine.trace.view import View
 
 FORMAT_KEY = "tracelens_baseline"
 VERSION = 1
-MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 100
 _HEADER = re.compile(rf'"{FORMAT_KEY}"\s*:\s*(\d{{1,9}})')
 _SNIFFED_BYTES = 4096
@@ -88,8 +88,8 @@ def is_baseline(path: Path) -> bool:
 
 
 def read_baseline(path: Path, arch: Arch | None = None) -> Baseline:
-    if path.stat().st_size > MAX_BYTES:
-        raise TraceLensError("too_large", f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a baseline.")
+    if path.stat().st_size > BASELINE_BYTES.value:
+        raise BASELINE_BYTES.exceeded(str(path))
     raw = path.read_bytes()
     content = raw.decode(json.detect_encoding(raw), "replace")
     if (header := _HEADER.search(content)) and int(header[1]) > VERSION:

@@ -17,12 +17,12 @@ from tracelens_mcp.engine.analyses.compare.matches import (
 from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.compare.run import Leaf, Place
 from tracelens_mcp.engine.text import NAME_WIDTH, number, shorten
+from tracelens_mcp.engine.trace.naming import brief_kernel
 
 Difference = Literal["ops", "calls", "dtypes", "shapes", "kernels", "speed"]
 
 TOP_LEVEL = "(top level)"
 _LISTED = 4
-_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _TENSOR_DTYPE = re.compile(r"\d\) (\w+)")  # not that of a scalar
 
 
@@ -36,11 +36,6 @@ def place_name(place: Place, levels: int = 5) -> str:
 
 def match_name(match: Match) -> str:
     return f"{place_name(match.place)} {shorten(match.dimensions, 60)}".strip()
-
-
-def brief_kernel(name: str, width: int) -> str:
-    """Without the words that most kernels share, so that what tells two apart survives the cut."""
-    return shorten(_BOILERPLATE.sub("", name), width)
 
 
 def dtype_of(leaf: Leaf) -> str:

@@ -58,13 +58,6 @@ def compare(
     )
 
 
-def comparison_tables(pair: Pair) -> dict[str, Comparison]:
-    """Every grouping that says something about these runs, with all its rows, under the name of its sheet."""
-    groupings: tuple[ComparedBy, ...] = ("category", "op", "shape", "kernel", "module", "source", "tree")
-    tables = {f"compare_{by}": compare(pair, by) for by in groupings}
-    return {name: table for name, table in tables.items() if all(n.code != "not_recorded" for n in table.warnings)}
-
-
 def _unmatched_notices(pair: Pair, by: ComparedBy, lines: list[Line]) -> list[Notice]:
     if by in ("module", "source", "annotation"):
         blank = [side.role for side in pair.sides if set(side.run.tallies(by)) == {UNATTRIBUTED}]

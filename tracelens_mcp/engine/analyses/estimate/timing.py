@@ -17,7 +17,7 @@ _TILES = (
 )
 _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _PARTIAL_SUM_BYTES = 8  # split-K writes each partial sum as fp32, and reads it back
-_QUERY_TILE = 128
+QUERY_TILE = 128
 _ATTENTION_START_KEYS = 150  # a tile's start and write-back take as long as this many keys
 _LEAST_KEYS_PER_SPLIT = 256
 _NOT_MEASURED = 0.99  # a ceiling this close to the published peak is that peak under another name
@@ -98,12 +98,12 @@ def _attention(cost: Cost, machine: _Machine) -> Prediction:
     width = sizes["dqk"] + sizes["dv"]
     product = Product(sizes["B"] * sizes["Hq"] * sequences, queries, sizes["dv"], keys)
     units = machine.compute_units or 1
-    tiling = Tiling(product, min(_QUERY_TILE, 16 * ceil(queries / 16)), sizes["dv"], units)
-    if queries < _QUERY_TILE:
+    tiling = Tiling(product, min(QUERY_TILE, 16 * ceil(queries / 16)), sizes["dv"], units)
+    if queries < QUERY_TILE:
         tiling = replace(tiling, split_k=max(min(units // tiling.tiles, keys // _LEAST_KEYS_PER_SPLIT), 1))
     # A causal mask skips whole tiles only: each query sees half the keys, and half a tile more.
     needed = keys - min(queries, keys) / 2 if sizes["causal"] else keys
-    steps = needed + _ATTENTION_START_KEYS + (_QUERY_TILE / 2 if sizes["causal"] else 0)
+    steps = needed + _ATTENTION_START_KEYS + (QUERY_TILE / 2 if sizes["causal"] else 0)
     rate = machine.flops_per_us * fit.attention_rate * width / (width + fit.softmax_cost)
     compute_us = (cost.flops or 0) * steps / needed / rate / tiling.tile_fill / tiling.wave_fill
     if sizes["backward"]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tracelens_mcp.engine.costs.build import base_name
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, operands_of
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import shorten, shorten_frame
 from tracelens_mcp.engine.trace.naming import BACKWARD_NODE_PREFIX
 
 
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
     def describe(self) -> str:
         """Such as "Block at model.py(12): forward"; empty if nothing was recorded."""
-        source = self.source and (self.source if len(self.source) <= 90 else f"…{self.source[-89:]}")
+        source = self.source and shorten_frame(self.source, 90)
         return " at ".join(part for part in (self.module and shorten(self.module, 50), source) if part)
 
 

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from tracelens_mcp.engine.results.inspect import Kind, Link, Part
-from tracelens_mcp.engine.text import NAME_WIDTH, shorten
+from tracelens_mcp.engine.text import NAME_WIDTH, shorten, shorten_frame
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
 from tracelens_mcp.engine.trace.tables import GpuKind, HostKind
@@ -17,7 +17,7 @@ def host_link(trace: Trace, row: int) -> Link:
     kind = cast(Kind, HostKind(int(trace.host.kind[row])).name.lower())
     name = trace.host_name(row)
     # A frame's file and line are at its end.
-    short = shorten(name[::-1], NAME_WIDTH)[::-1] if kind == "frame" else shorten(name, NAME_WIDTH)
+    short = shorten_frame(name, NAME_WIDTH) if kind == "frame" else shorten(name, NAME_WIDTH)
     return Link(id=trace.host_id(row), kind=kind, name=short)
 
 

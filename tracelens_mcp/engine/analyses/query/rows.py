@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.collectives.messages import Message
+from tracelens_mcp.engine.analyses.collectives.table import collectives_of
 from tracelens_mcp.engine.analyses.inspect.relatives import thread_label
 from tracelens_mcp.engine.analyses.owners import Labelling
 from tracelens_mcp.engine.analyses.query.transfer import Texts
-from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.steps import step_at
 from tracelens_mcp.engine.trace.tables import HostKind
@@ -44,12 +44,12 @@ class GpuRows:
         )
 
     @cached_property
-    def collective_facts(self) -> tuple[list[dict[str, Any]], Ints]:
-        """What each distinct pair of kernel and op says of its collective, and each event's pair."""
-        op_args = lookup(self.trace.host.args, self.gpu.op)
-        pairs = Groups.by(self.gpu.args, op_args)
-        blobs = zip(op_args[pairs.first].tolist(), self.gpu.args[pairs.first].tolist(), strict=True)
-        return [{**self.trace.blob(op), **self.trace.blob(kernel)} for op, kernel in blobs], pairs.of_row
+    def messages(self) -> tuple[list[Message], Ints]:
+        """Of communication kernels: the trace's distinct messages, and each event's."""
+        table = collectives_of(self.trace)
+        of_row = np.full(len(self.trace.gpu), NONE)
+        of_row[table.rows] = table.message
+        return table.messages, of_row[self.view.rows[self.events]]
 
 
 class HostRows:

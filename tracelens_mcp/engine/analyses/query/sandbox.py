@@ -11,8 +11,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tracelens_mcp.engine import limits
 from tracelens_mcp.engine.analyses.query.cells import Reply, fetch
 from tracelens_mcp.engine.analyses.query.statement import check_statement, without_ending
@@ -84,17 +82,15 @@ def _connect(request: Request) -> "DuckDBPyConnection":
 
 
 def _arrow(column: ColumnData) -> Any:
-    """From raw buffers, because pyarrow's own conversions import pandas."""
     import pyarrow as pa
 
-    numbers = column.numbers
-    array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
+    from tracelens_mcp.engine.loading import arrow
+
+    numbers = arrow.from_numpy(column.numbers)
     if column.pool is None:
-        return array
-    texts = [text.encode(errors="replace") for text in column.pool]
-    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
-    return pa.DictionaryArray.from_arrays(array, pa.Array.from_buffers(pa.large_string(), len(texts), buffers))
+        return numbers
+    texts = arrow.from_bytes([text.encode(errors="replace") for text in column.pool], as_text=True)
+    return pa.DictionaryArray.from_arrays(numbers, texts)
 
 
 def _answer(connection: "DuckDBPyConnection", request: Request) -> Reply:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.collectives.messages import Message
 from tracelens_mcp.engine.analyses.groupings import by_category, shapes_of
 from tracelens_mcp.engine.analyses.host_time.waits import blocking_calls
 from tracelens_mcp.engine.analyses.query.declaration import AnyView, Column, Source, SqlView
@@ -23,7 +24,7 @@ from tracelens_mcp.engine.analyses.roofline import roofline_row
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.operands import describe_operands
 from tracelens_mcp.engine.results.roofline import RooflineRow
-from tracelens_mcp.engine.trace.columns import Ints, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.steps import StepTimes, step_times
 from tracelens_mcp.engine.trace.tables import Direction, GpuKind, HostKind
@@ -187,15 +188,15 @@ MEMORY = SqlView(
 )
 
 
-def _collective(name: str, kind: Kind, meaning: str, key: str) -> Column[GpuRows]:
+def _message(name: str, kind: Kind, fact: Callable[[Message], Any]) -> Column[GpuRows]:
     def values(rows: GpuRows) -> Values:
-        facts, of_event = rows.collective_facts
-        found = [each.get(key) for each in facts]
+        messages, of_event = rows.messages
+        found = list(map(fact, messages))
         if kind == Kind.TEXT:
-            return Texts(["" if value is None else str(value) for value in found], of_event)
-        return np.array([value if type(value) is int and 0 <= value < 2**63 else -1 for value in found], int)[of_event]
+            return Texts([text or "" for text in found], of_event)
+        return np.array([NONE if count is None else count for count in found], np.int64)[of_event]
 
-    return Column(name, kind, meaning, values)
+    return Column(name, kind, "", values)
 
 
 COLLECTIVES = SqlView(
@@ -204,12 +205,12 @@ COLLECTIVES = SqlView(
     lambda source: GpuRows(source.view, source.view.gpu.communication),
     [
         *_GPU_EVENT,
-        _collective("collective", Kind.TEXT, "", "Collective name"),
-        _collective("process_group", Kind.TEXT, "", "Process Group Name"),
-        _collective("group_size", Kind.COUNT, "", "Group size"),
-        _collective("dtype", Kind.TEXT, "", "dtype"),
-        _collective("in_elements", Kind.COUNT, "", "In msg nelems"),
-        _collective("out_elements", Kind.COUNT, "", "Out msg nelems"),
+        _message("collective", Kind.TEXT, lambda m: m.collective),
+        _message("process_group", Kind.TEXT, lambda m: m.group and m.group.name),
+        _message("group_size", Kind.COUNT, lambda m: m.group_size),
+        _message("dtype", Kind.TEXT, lambda m: m.dtype),
+        _message("in_elements", Kind.COUNT, lambda m: m.elements),
+        _message("out_elements", Kind.COUNT, lambda m: m.out_elements),
     ],
 )
 

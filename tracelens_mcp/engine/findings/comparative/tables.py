@@ -9,10 +9,9 @@ from tracelens_mcp.engine.findings.comparative.contest import Contest
 from tracelens_mcp.engine.findings.comparative.efficiency import limit_of_leaves
 from tracelens_mcp.engine.findings.comparative.gaps import Gap, summed_us
 from tracelens_mcp.engine.findings.finding import DataTable
-from tracelens_mcp.engine.text import milliseconds, number, shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, milliseconds, number, shorten
 
 MAX_ROWS = 10
-KERNEL_WIDTH = 75
 _KERNELS_NAMED = 3
 _COMPUTE_HEADINGS = (
     *("Operation", "Args (T1)", "Kernel Path", "Kernel Name", "Trace 1 Time (ms)", "Trace 2 Time (ms)"),

@@ -8,10 +8,11 @@ from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
 from tracelens_mcp.engine.findings.compute.table import MAX_ROWS, data_table
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.findings.finding import Evidence, Finding, Saving
 from tracelens_mcp.engine.kernel.capture_commands import capture_command
-from tracelens_mcp.engine.text import NAME_WIDTH, duration, percent, plural, shorten
+from tracelens_mcp.engine.text import NAME_WIDTH, duration, percent, plural, shorten, shorten_frame
+from tracelens_mcp.engine.trace.naming import brief_kernel
 from tracelens_mcp.engine.trace.tables import GpuKind
 
 
@@ -74,7 +75,7 @@ def _kinds(works: Sequence[Work], adjective: str = "") -> str:
 def _place(work: Work) -> str:
     """Backward work is placed at the forward code that it differentiates."""
     module = f" in {shorten(work.module, 80)}" if work.module else ""
-    source = f" at {shorten(work.source[::-1], 90)[::-1]}" if work.source else ""  # a path's end tells most
+    source = f" at {shorten_frame(work.source, 90)}" if work.source else ""
     return module + source + (" (backward pass)" if work.is_backward else "")
 
 
@@ -95,7 +96,7 @@ def _capture(work: Work) -> tuple[str | None, str]:
     earlier = int(np.count_nonzero((gpu.name[:row] == gpu.name[row]) & (gpu.device[:row] == gpu.device[row])))
     kernel = view.trace.gpu_name(row)
     note = (
-        f"The capture command takes launch {earlier + 1} of {kernel_label(kernel)}, as numbered in this trace. "
+        f"The capture command takes launch {earlier + 1} of {brief_kernel(kernel)}, as numbered in this trace. "
         "Profilers count from process start, so add the launches made before recording began; `counters` reads "
         "the result."
     )

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.findings.finding import DataTable
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, shorten
 
 HEADINGS = (
     *("Operation", "Args", "Kernel Path", "Kernel Name", "Time (ms)"),
     *("%E2E", "Count", "FLOPS/Byte", "Efficiency", "Bound"),
 )
 MAX_ROWS = 10
-_KERNEL_WIDTH = 75
 _MAX_KERNELS = 4
 _MAX_SHAPES = 6
 
@@ -24,7 +23,7 @@ def data_table(works: Sequence[Work]) -> DataTable:
 def _row(work: Work) -> tuple[object, ...]:
     cost, limit, efficiency = work.unit.cost, work.limit, work.efficiency
     return (
-        shorten(work.unit.name, _KERNEL_WIDTH),
+        shorten(work.unit.name, KERNEL_WIDTH),
         tuple(work.shapes[:_MAX_SHAPES]) or None,
         work.source,
         _kernel_names(work.kernels),
@@ -38,5 +37,5 @@ def _row(work: Work) -> tuple[object, ...]:
 
 
 def _kernel_names(kernels: Sequence[str]) -> str | tuple[str, ...]:
-    names = [shorten(kernel, _KERNEL_WIDTH) for kernel in kernels[:_MAX_KERNELS]]
+    names = [shorten(kernel, KERNEL_WIDTH) for kernel in kernels[:_MAX_KERNELS]]
     return names[0] if len(names) == 1 else tuple(f"Kernel {n}: {name}" for n, name in enumerate(names, start=1))

@@ -17,11 +17,10 @@ from tracelens_mcp.engine.findings.finding import Case
 from tracelens_mcp.engine.kernel.capture_commands import Vendor
 from tracelens_mcp.engine.text import shorten
 from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
-from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.naming import brief_kernel, named
 from tracelens_mcp.engine.trace.tables import GpuKind
 
 _VENDOR_BY_WARP_SIZE: dict[int | None, Vendor] = {64: "amd", 32: "nvidia"}
-_NAMESPACES = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
 class Work:
@@ -166,7 +165,7 @@ class Work:
 
     @property
     def name(self) -> str:
-        return shorten(self.unit.name, 60) if self.unit.call else kernel_label(self.kernel)
+        return shorten(self.unit.name, 60) if self.unit.call else brief_kernel(self.kernel)
 
     @property
     def label(self) -> str:
@@ -191,11 +190,6 @@ def summed_by_unit(case: Case, values: Floats) -> Floats:
     return np.bincount(workload.unit_of_event[computing], values[computing], len(workload.units)).astype(np.float64)
 
 
-def kernel_label(kernel: str) -> str:
-    """Short enough for a sentence."""
-    return shorten(_NAMESPACES.sub("", kernel), 60)
-
-
 def function_name(kernel: str) -> str:
     """Without namespaces, template arguments and parameters."""
-    return re.split(r"[<(]", kernel_label(kernel))[0].rpartition("::")[2]
+    return re.split(r"[<(]", brief_kernel(kernel))[0].rpartition("::")[2]

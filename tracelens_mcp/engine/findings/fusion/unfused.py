@@ -10,12 +10,11 @@ from tracelens_mcp.engine.analyses.fusion import Candidate, candidates_of
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.fusion import wording
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, shorten
 from tracelens_mcp.engine.trace.columns import Floats
 
 # The less sure a match is, the more it must promise before it takes a reader's time.
 _FLOOR_PCT = {"high": 0.0, "medium": 2.0, "low": 5.0}
-_KERNEL_WIDTH = 75
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def _kernels(case: Case, candidate: Candidate) -> DataTable:
     view = case.view
     rows = [
         (
-            shorten(view.trace.gpu_name(int(view.rows[event])), _KERNEL_WIDTH),
+            shorten(view.trace.gpu_name(int(view.rows[event])), KERNEL_WIDTH),
             f"{op.category} ({op.label})",
             int(view.durations[event]) / 1000,
             op.cost is not None,

@@ -8,14 +8,13 @@ from tracelens_mcp.engine.analyses.repetition import repeating_layer
 from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
-from tracelens_mcp.engine.text import duration, percent, plural, shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, duration, percent, plural, shorten
 from tracelens_mcp.engine.trace.view import View
 
 FUSED_SHARE = 0.75  # of the kernels' fixed cost, what is taken to go: some may not fuse
 MOST_FINDINGS = 3  # these are guesses from names; fusion_candidates lists them all
 CATEGORIES_NAMED = 4
 KERNELS_LISTED = 16
-_KERNEL_WIDTH = 75
 
 
 def layer_remark(case: Case) -> Iterator[Finding]:
@@ -55,7 +54,7 @@ def _finding(case: Case, run: KernelRun) -> Finding:
     share = None if run.saving_ns is None else run.saving_ns / run.time_ns
     kinds = ", ".join(list(dict.fromkeys(map(display_name, run.categories)))[:CATEGORIES_NAMED])
     rows = [
-        (shorten(kernel, _KERNEL_WIDTH), category, int(view.durations[event]) / 1000, False)
+        (shorten(kernel, KERNEL_WIDTH), category, int(view.durations[event]) / 1000, False)
         for kernel, category, event in zip(run.kernels, run.categories, run.example.tolist(), strict=True)
     ]
     return Finding(

@@ -7,7 +7,7 @@ from tracelens_mcp.engine.kernel.capture_commands import counter_command
 from tracelens_mcp.engine.kernel.figures.common import Figures, Readings
 from tracelens_mcp.engine.kernel.readers.devices import Gpu
 from tracelens_mcp.engine.kernel.records import ratio
-from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, SIMDS
+from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, CYCLES_PER_TICK, SIMDS
 from tracelens_mcp.engine.results.counters import Compute, Lds, Memory, MissingCounters, Scratch
 
 Formula = Mapping[str, int]  # bytes for each count of a counter
@@ -26,7 +26,6 @@ _TRAFFIC = {
 _DERIVED_TRAFFIC: tuple[Formula, Formula] = ({"FETCH_SIZE": 1024}, {"WRITE_SIZE": 1024})
 _CUS_PER_DIE = {"gfx942": 38, "gfx950": 32}
 _FLOPS_PER_MOP = 512
-_CYCLES_PER_TICK = 4  # SQ_ACTIVE_INST_VALU counts every fourth cycle
 _INSTRUCTIONS = ("valu", "mfma", "salu", "vmem", "smem", "lds")
 
 
@@ -50,7 +49,7 @@ def amd_figures(capture: Capture) -> Figures:
         bank_conflict_cycles=readings.whole("SQ_LDS_BANK_CONFLICT"),
         instructions=counts["lds"],
     )
-    vector = ratio(readings.get("SQ_ACTIVE_INST_VALU"), simd_cycles, 100 * _CYCLES_PER_TICK)
+    vector = ratio(readings.get("SQ_ACTIVE_INST_VALU"), simd_cycles, 100 * CYCLES_PER_TICK)
     figures = Figures(
         memory=memory,
         compute=compute,

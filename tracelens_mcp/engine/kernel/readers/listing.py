@@ -8,10 +8,10 @@ from typing import Annotated
 import msgspec
 
 from tracelens_mcp.engine.access import Access
-from tracelens_mcp.engine.kernel.capture_commands import plain_name
 from tracelens_mcp.engine.kernel.isa import amd_class
 from tracelens_mcp.engine.kernel.readers.documents import Count, read_document
 from tracelens_mcp.engine.kernel.records import Instruction
+from tracelens_mcp.engine.readers.kernel_names import without_descriptor
 
 LISTING_NAME = "code.json"
 SAMPLE_REASONS = (
@@ -66,7 +66,8 @@ def read_listing(folder: Path, access: Access) -> Listing:
     functions = [Function("unnamed kernel")]
     for row in rows:
         if row.text.startswith(";"):
-            functions.append(Function(plain_name(row.source or row.text[1:])))  # the source column demangles it
+            name = row.source or row.text[1:]  # the source column demangles it
+            functions.append(Function(without_descriptor(name.strip())))
         else:
             functions[-1].instructions.append(_sampled(row) if sampled else _traced(row))
     ran = [function for function in functions if function.latency]

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.kernel.capture_commands import plain_name
 from tracelens_mcp.engine.kernel.readers.devices import Gpu, gpu_of, gpus_near
 from tracelens_mcp.engine.kernel.readers.sheets import COUNTER_COLUMN, Sheet, column_key, damaged
 from tracelens_mcp.engine.kernel.records import Dispatch, Launch
+from tracelens_mcp.engine.readers.kernel_names import without_descriptor
 from tracelens_mcp.engine.text import plural
 
 _Key = tuple[str, str | None, str | None]  # dispatch, process and kernel
@@ -100,7 +100,7 @@ def _dispatch(sheet: Sheet, record: dict[str, str], number: str, gpus: dict[int,
     rounded = "e" in record.get("end_timestamp", "").lower()  # as a spreadsheet leaves it: 8.1097E+14
     return Dispatch(
         id=dispatch_id,
-        kernel=plain_name(record.get("kernel_name") or record["kernelname"]),
+        kernel=without_descriptor((record.get("kernel_name") or record["kernelname"]).strip()),
         vendor="amd",
         origin=sheet.path,
         launch=launch,

@@ -18,9 +18,9 @@ from tracelens_mcp.engine.results.base import Verdict
 from tracelens_mcp.engine.results.bubbles import Bubbles, Comparison
 from tracelens_mcp.engine.results.capture import CaptureInfo
 from tracelens_mcp.engine.results.counters import Counters
-from tracelens_mcp.engine.text import escape, percent, table
+from tracelens_mcp.engine.results.write_analysis import REPORT_NAME
+from tracelens_mcp.engine.text import escape, paragraphs, percent, table
 
-REPORT_NAME = "analysis.md"
 FLAMEGRAPH_NAME = "flamegraph.png"
 _TOP = 5
 
@@ -83,16 +83,14 @@ def _markdown(
         "Caveats": "\n".join(f"- {escape(notice.message)}" for notice in warnings),
         "Against the reference": comparison and text.comparison_text(comparison),
         "What to change": text.advice_text(counted.recommendations) or "No signal is strong enough to act on.",
-        "What bounds it": text.paragraphs(text.counter_summary(counted), text.occupancy_text(counted)),
+        "What bounds it": paragraphs(text.counter_summary(counted), text.occupancy_text(counted)),
         "Where it stalls": stalls and text.stall_summary(stalls),
         "Hotspots": stalls and stalls.hotspots and _hotspots(capture, stalls),
         "What to capture next": _next_captures(capture, counted),
         "Prove it": _PROVE_IT,
     }
     body = (f"## {title}\n\n{content}" for title, content in sections.items() if content)
-    return (
-        text.paragraphs(f"# Kernel report: {escape(counted.kernel)}", _headline(capture, counted, stalls), *body) + "\n"
-    )
+    return paragraphs(f"# Kernel report: {escape(counted.kernel)}", _headline(capture, counted, stalls), *body) + "\n"
 
 
 def _headline(capture: Capture, counted: Counters, stalls: Bubbles | None) -> str:
@@ -134,7 +132,7 @@ def _hotspots(capture: Capture, stalls: Bubbles) -> str:
     for mapping in source_map(capture, limit=_TOP).mappings:
         if snippet := mapping.source_snippet:
             snippets[mapping.source] = text.snippet_text(snippet, mapping.confidence)
-    return text.paragraphs(text.hotspot_tables(stalls), *snippets.values(), f"![Flame graph]({FLAMEGRAPH_NAME})")
+    return paragraphs(text.hotspot_tables(stalls), *snippets.values(), f"![Flame graph]({FLAMEGRAPH_NAME})")
 
 
 def _next_captures(capture: Capture, counted: Counters) -> str:
@@ -145,7 +143,7 @@ def _next_captures(capture: Capture, counted: Counters) -> str:
     if not (capture.profile and capture.profile.instructions) or capture.profile.degenerate:
         command = instruction_command(capture.vendor, capture.kernel, 0)
         steps.append(f"For stalls by instruction, of the first launch: {text.code(command)}")
-    return text.paragraphs(*steps)
+    return paragraphs(*steps)
 
 
 _PROVE_IT = f"""\

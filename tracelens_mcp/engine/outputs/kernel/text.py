@@ -7,7 +7,7 @@ from tracelens_mcp.engine.results.bubbles import Bubbles, Comparison, Detail, Ho
 from tracelens_mcp.engine.results.capture import CaptureInfo, Evidence, Recommendation
 from tracelens_mcp.engine.results.counters import Counters
 from tracelens_mcp.engine.results.map import Snippet
-from tracelens_mcp.engine.text import duration, escape, number, percent, plural, shorten, size, table
+from tracelens_mcp.engine.text import duration, escape, number, paragraphs, percent, plural, shorten, size, table
 
 KINDS = {
     "thread_trace": "thread trace",
@@ -18,10 +18,6 @@ KINDS = {
 }
 _TERMS = {"amd": ("waves", "CU", "LDS"), "nvidia": ("warps", "SM", "shared memory")}
 _UNITS = {"cycles": "cycles", "samples": "samples", "cycles_per_issue": "cycles per issued instruction"}
-
-
-def paragraphs(*parts: str | None) -> str:
-    return "\n\n".join(filter(None, parts))
 
 
 def code(text: str) -> str:

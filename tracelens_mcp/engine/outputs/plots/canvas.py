@@ -20,7 +20,13 @@ OTHER, COMMUNICATION, COPIES, IDLE = "#8C8C8C", "#D55E00", "#E69F00", "#DDDDDD"
 _drawing = threading.Lock()  # matplotlib's settings and font cache are global
 
 
-def png(draw: Callable[["Axes"], None], height_inches: float, left: float = 0.09, right: float = 0.97) -> bytes:
+def png(
+    draw: Callable[["Axes"], None],
+    height_inches: float,
+    left: float = 0.09,
+    right: float = 0.97,
+    width_inches: float = WIDTH_INCHES,
+) -> bytes:
     """Margins are fixed because matplotlib's automatic layout draws everything twice."""
     with _drawing, warnings.catch_warnings():
         import matplotlib as mpl
@@ -31,7 +37,7 @@ def png(draw: Callable[["Axes"], None], height_inches: float, left: float = 0.09
         with mpl.rc_context():
             mpl.rcdefaults()
             mpl.rcParams.update({"font.size": 9, "text.parse_math": False, "axes.titlelocation": "left"})
-            figure = Figure(figsize=(WIDTH_INCHES, height_inches), dpi=DPI)
+            figure = Figure(figsize=(width_inches, height_inches), dpi=DPI)
             bottom, top = 0.5 / height_inches, 1 - 0.38 / height_inches
             axes = figure.add_axes((left, bottom, right - left, top - bottom))
             axes.spines[["top", "right"]].set_visible(False)

@@ -11,9 +11,9 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.findings.ranking import Ranking
 from tracelens_mcp.engine.outputs.report.cards import Card
+from tracelens_mcp.engine.results.write_analysis import REPORT_NAME
 from tracelens_mcp.engine.text import Markup, duration, escape, shorten, table
 
-REPORT_NAME = "analysis.md"
 RANKED_IN_SUMMARY = 10
 
 

@@ -2,12 +2,13 @@
 
 from math import ceil
 
+from tracelens_mcp.engine.analyses.estimate.timing import QUERY_TILE
 from tracelens_mcp.engine.findings.compute.causes.settings import half_precision
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import plural
+from tracelens_mcp.engine.trace.naming import brief_kernel
 
-_QUERY_TILE = 128
 _SHORT = 512
 _LONG = 8192
 _HEAD_SIZES = (32, 64, 96, 128, 192, 256)
@@ -21,7 +22,7 @@ def in_fp32(work: Work) -> Diagnosis | None:
         return None
     return Diagnosis(
         "FP32 attention, which flash kernels do not take",
-        f"Q, K and V are FP32, so it ran on {kernel_label(work.kernel)}.",
+        f"Q, K and V are FP32, so it ran on {brief_kernel(work.kernel)}.",
         f"{half_precision(work)} around it.",
         "The fastest attention kernels exist only for 16-bit and 8-bit types.",
     )
@@ -31,7 +32,7 @@ def too_few_blocks(work: Work) -> Diagnosis | None:
     if work.model != "attention" or work.compute_units is None:
         return None
     sizes = work.sizes
-    tiles = sizes["B"] * sizes["Hq"] * ceil(sizes["Sq"] / _QUERY_TILE)
+    tiles = sizes["B"] * sizes["Hq"] * ceil(sizes["Sq"] / QUERY_TILE)
     if max(tiles, work.blocks or 0) > 0.6 * work.compute_units:
         return None
     keys = ", or use a kernel that splits the keys (flash decoding)" if sizes["Sk"] > 4 * sizes["Sq"] else ""
@@ -62,7 +63,7 @@ def short_sequences(work: Work) -> Diagnosis | None:
         return None
     return Diagnosis(
         "short sequences",
-        f"With {plural(keys, 'key')}, each block ends after {plural(ceil(keys / _QUERY_TILE), 'tile')} of them, so "
+        f"With {plural(keys, 'key')}, each block ends after {plural(ceil(keys / QUERY_TILE), 'tile')} of them, so "
         "its start and write-back are most of its time.",
         f"{_other_backend(work)}.",
         "Flash kernels hide their loads behind a long loop over the keys, and are tuned for thousands of them.",

@@ -4,8 +4,9 @@ from math import ceil, prod
 
 from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it, tune_convolutions
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import plural
+from tracelens_mcp.engine.trace.naming import brief_kernel
 
 _CHANNEL_STEP = 8
 _TILE_AREA = 128 * 128
@@ -16,7 +17,7 @@ def fallback_kernel(work: Work) -> Diagnosis | None:
         return None
     return Diagnosis(
         "a fallback convolution kernel",
-        f"Most of it is {kernel_label(work.kernel)}, which runs where no tuned kernel was found.",
+        f"Most of it is {brief_kernel(work.kernel)}, which runs where no tuned kernel was found.",
         f"{tune_convolutions(work)}, and {channels_last(work)}.",
         "Fallback kernels skip the matrix units, or unfold the input in memory first.",
     )

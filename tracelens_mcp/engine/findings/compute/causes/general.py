@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from tracelens_mcp.engine.findings.compute.causes import gemm
 from tracelens_mcp.engine.findings.compute.causes.settings import fuse_it, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work, kernel_label
+from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import duration, percent, plural, size
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.naming import brief_kernel
 from tracelens_mcp.engine.trace.view import View
 
 _MOSTLY = 0.7
@@ -52,7 +53,7 @@ CAUSES: tuple[Diagnose, ...] = (math_attention, beside_collectives)
 
 def no_evident_cause(work: Work) -> Diagnosis:
     category = work.unit.category
-    capture = f"capture the counters of {kernel_label(work.kernel)} with the command in this finding's detail"
+    capture = f"capture the counters of {brief_kernel(work.kernel)} with the command in this finding's detail"
     tuning = tune_gemms(work) if category == "gemm" else tune_convolutions(work) if category[:4] == "conv" else None
     moved = f" It has to move {size(work.unit.cost.bytes)}." if work.unit.cost and work.is_memory_bound else ""
     seen = gemm.tiles_in_words(work) if category == "gemm" else None
@@ -123,7 +124,7 @@ def above_roofline(work: Work) -> Diagnosis:
 
 
 def no_roofline(work: Work, reason: str) -> Diagnosis:
-    kernel = f"Its main kernel is {kernel_label(work.kernel)}. " if work.unit.call else ""
+    kernel = f"Its main kernel is {brief_kernel(work.kernel)}. " if work.unit.call else ""
     return Diagnosis(
         "much time with no roofline",
         f"{kernel}Whether that is slow cannot be told from this trace.",

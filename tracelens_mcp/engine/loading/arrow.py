@@ -1,0 +1,28 @@
+"""Arrays to Arrow and back as raw buffers, because pyarrow's own conversions import pandas, which is slow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def from_numpy(array: NDArray[Any]) -> Any:
+    plain = np.ascontiguousarray(array.view(np.int8) if array.dtype == np.bool_ else array)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(plain.dtype), len(plain), [None, pa.py_buffer(plain)])
+
+
+def from_bytes(values: Sequence[bytes], *, as_text: bool = False) -> Any:
+    offsets = np.append(0, np.cumsum(np.fromiter(map(len, values), np.int64, len(values))))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_string() if as_text else pa.large_binary(), len(values), buffers)
+
+
+def to_numpy(column: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    chunks = [
+        np.frombuffer(chunk.buffers()[1], dtype, len(chunk), chunk.offset * dtype.itemsize)
+        for chunk in column.chunks
+        if len(chunk)
+    ]
+    return np.concatenate(chunks) if chunks else np.empty(0, dtype)
