@@ -74,3 +74,12 @@ def test_a_bad_problem_is_refused_with_the_form_expected(ask, arguments, advice)
     with pytest.raises(TraceLensError, match=advice) as refused:
         ask("estimate", arch="H100", **arguments)
     assert refused.value.code == "bad_argument"
+
+
+def test_the_softmax_matters_less_beside_slow_products(ask):
+    def over_roofline(dtype, width):
+        result = ask("estimate", op="attention", shapes=[[8, 33, 8192, width]], dtype=dtype, arch="H100").result
+        return result.predicted_us / result.roofline_us
+
+    assert over_roofline("bf16", 32) > 1.5 * over_roofline("bf16", 128)
+    assert over_roofline("fp32", 32) < 1.15 * over_roofline("fp32", 128)

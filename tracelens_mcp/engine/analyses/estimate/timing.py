@@ -37,6 +37,8 @@ class _Machine:
     element_bytes: float
     compute_units: int | None
     fit: Calibration
+    slowness: float
+    """How many times slower this math is than 16-bit math; at least 1."""
 
     def time_us(self, compute_us: float, moved_bytes: float, kernels: int = 1) -> float:
         power = self.fit.overlap
@@ -60,9 +62,11 @@ def prediction(cost: Cost, arch: Arch) -> Prediction | None:
     peak, peak_bandwidth = ceiling.peak_tflops, arch.peak_bandwidth_gb_per_s
     tflops = fit.peak_share * peak if peak and ceiling.tflops >= _NOT_MEASURED * peak else ceiling.tflops
     bandwidth = min(arch.bandwidth_gb_per_s, fit.bandwidth_share * (peak_bandwidth or arch.bandwidth_gb_per_s))
+    half = arch.ceiling("matrix_fp16")
+    slowness = max(half.tflops / ceiling.tflops, 1) if half else 1
     try:
         element_bytes = SIZES[cost.parameters["dtype"]]
-        found = model(cost, _Machine(tflops * 1e6, bandwidth * 1e3, element_bytes, arch.compute_units, fit))
+        found = model(cost, _Machine(tflops * 1e6, bandwidth * 1e3, element_bytes, arch.compute_units, fit, slowness))
     except KeyError:  # a user's cost model may take a family's name without giving its sizes
         return None
     return replace(found, time_us=max(found.time_us, limit.time_ns / 1000 + fit.launch_us))
@@ -104,7 +108,8 @@ def _attention(cost: Cost, machine: _Machine) -> Prediction:
     # A causal mask skips whole tiles only: each query sees half the keys, and half a tile more.
     needed = keys - min(queries, keys) / 2 if sizes["causal"] else keys
     steps = needed + _ATTENTION_START_KEYS + (QUERY_TILE / 2 if sizes["causal"] else 0)
-    rate = machine.flops_per_us * fit.attention_rate * width / (width + fit.softmax_cost)
+    # The softmax takes the same time in any type, so it matters less beside slow products.
+    rate = machine.flops_per_us * fit.attention_rate * width / (width + fit.softmax_cost / machine.slowness)
     compute_us = (cost.flops or 0) * steps / needed / rate / tiling.tile_fill / tiling.wave_fill
     if sizes["backward"]:
         slowdown = fit.attention_backward_slowdown
