@@ -54,7 +54,7 @@ CASES = [
     ("H100", CONV, convolution([8, 64, 10, 10], [128, 64, 1, 1]), "conv2d", None,
      "pointwise", "M=800, N=128, K=64", "linear layer"),
     ("H100", CONV, convolution([2, 512, 10, 10], [512, 512, 3, 3]), "conv2d", None,
-     "too little output", "4 tiles", "from 2 towards 66"),
+     "too little output", "4 tiles", "about 66 would fill"),
     ("MI300X", "vllm::rocm_aiter_fused_moe", experts(64), "aiter_fmoe", None, "few tokens", "about 16 for", "AITER"),
     ("MI300X", "vllm::inplace_fused_experts", experts(8192), "fused_moe_kernel", None,
      "many tokens", "about 2,048 for", "benchmark_moe.py"),
@@ -91,7 +91,7 @@ def test_the_cause_comes_from_the_evidence(findings_of, case):
     [found] = findings_of(repeated(op, operands, kernel, 20_000, gpu=gpu, grid=grid, calls=1))
     assert title in found.title
     assert insight in found.insight
-    assert action in found.action
+    assert action.lower() in found.action.lower()
 
 
 def test_a_channels_last_tensor_is_not_called_strided(findings_of):
@@ -127,3 +127,39 @@ def test_each_planted_fault_is_named(ask, corpus, name, cause):
     case = json.loads((corpus / "planted/expected.json").read_text(encoding="utf-8"))["cases"][f"{name}.json.gz"]
     rows = ask("findings", trace=corpus / f"planted/{name}.json.gz", arch=case["arch"]).result.rows
     assert cause in next(row.title for row in rows if row.category == case["top_category"])
+
+
+def test_a_last_wave_is_the_cause_where_the_full_waves_run_well(findings_of):
+    # 560 tiles fill 85% of 5 waves, and 73% of the roofline is 86% of that.
+    us = 2 * 8944 * 1024 * 1024 / 794.5e6 / 0.73
+    [found] = findings_of(repeated(MM, product(8944, 1024, 1024), "gemm_tilesize128x128x64", us, gpu="H100"))
+    assert "last wave" in found.title
+
+
+@pytest.mark.parametrize(("side", "grid"), [(1536, None), (1024, [8, 8, 1])])
+def test_a_weights_gradient_is_not_told_to_change_its_rows(findings_of, side, grid):
+    b, rows = TraceBuilder(gpu="H100"), tensor([4096, side])
+    with b.backward(None, "MmBackward0"):
+        repeated(MM, [rows.transposed(), rows], "gemm_tilesize128x128x64", 900, grid=grid, builder=b)
+    [found] = findings_of(b)
+    assert "tiles" in found.title
+    assert "choose M" not in found.action
+    assert "more rows" not in found.action
+
+
+def test_an_action_leads_with_the_fix_and_ends_with_the_place(findings_of):
+    b = TraceBuilder(gpu="H100")
+    with b.frame("deep/" * 30 + "model.py", 1234, "forward"):
+        repeated("aten::addmm", [tensor([50257]), *product(4096, 50257, 768)], "gemm", 9000, builder=b)
+    [found] = findings_of(b)
+    assert found.action.startswith("Pad N to 50264")
+    assert "The op is aten::addmm (4096,768) bf16, (768,50257) bf16, in …" in found.action
+    assert found.action.endswith("/model.py(1234): forward.")
+    assert "Pad N" not in found.resolution
+    assert "from 9.00 ms to" in found.resolution
+
+
+def test_an_aten_op_with_no_evident_cause_still_gets_something_to_try(findings_of):
+    [found] = findings_of(repeated("aten::_softmax", [BIG, -1, False], "softmax", 900, gpu="H100"))
+    assert "no cause evident" in found.title
+    assert "torch.compile" in found.action

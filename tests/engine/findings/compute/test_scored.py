@@ -20,7 +20,7 @@ def test_the_table_and_the_action_name_the_shape_module_and_line(findings_of):
     with b.module("Head_0"), b.frame("model.py", 12, "forward"):
         repeated("aten::mm", CUBE, "Cijk_gemm", 500, builder=b)
     [found] = findings_of(b)
-    assert found.action.startswith("For aten::mm (4096,4096) bf16 in Head at model.py(12): forward: ")
+    assert found.action.endswith("The op is aten::mm (4096,4096) bf16, in Head at model.py(12): forward.")
     assert dict(zip(HEADINGS, *found.data.rows, strict=True)) == {
         "Operation": "aten::mm",
         "Args": ("(4096,4096) bf16", "(4096,4096) bf16"),

@@ -20,7 +20,7 @@ def replayed():
     ("builder", "kind", "says"),
     [
         (repeated("aten::relu", [tensor([1000])], "relu_kernel", 2), "tiny_launches", "launch fewer kernels"),
-        (repeated("aten::mm", CUBE, "gemm", CUBE_US / 1.05), "above_roofline", "within the published peak"),
+        (repeated("aten::mm", CUBE, "gemm", CUBE_US / 1.3), "above_roofline", "within the published peak"),
         (repeated("aten::mm", CUBE, "gemm", CUBE_US / 5), "above_roofline", "check that the GPU is MI300X"),
         (repeated("aten::mm", [], "gemm", 500), "unmodelled", "record_shapes=True"),
         (repeated("aten::mm", CUBE, "gemm", 500, gpu=None), "unmodelled", "Pass `arch`"),
@@ -34,7 +34,7 @@ def replayed():
 def test_work_with_no_honest_saving_says_why(findings_of, builder, kind, says):
     [found] = findings_of(builder)
     assert (found.kind, found.saving, found.remedy) == (kind, None, None)
-    assert says in f"{found.insight} {found.action}"
+    assert says.lower() in f"{found.insight} {found.action}".lower()
 
 
 @pytest.mark.parametrize(("us", "kinds"), [(40, []), (60, ["unmodelled"])])
@@ -42,3 +42,9 @@ def test_it_is_reported_from_a_twentieth_of_the_time(findings_of, us, kinds):
     b = repeated("aten::mm", CUBE, "gemm", 230)
     b.kernel("mystery", us)
     assert [found.kind for found in findings_of(b)] == kinds
+
+
+def test_work_just_past_a_measured_ceiling_is_a_remark_and_no_finding(findings_of):
+    cases = []
+    assert findings_of(repeated("aten::mm", CUBE, "gemm", CUBE_US / 1.05), cases.append) == []
+    assert "105.0% of a measured ceiling" in cases[0].remarks[0]

@@ -8,7 +8,7 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.fusion_candidates import FusionCandidates, FusionRow, PatternName
-from tracelens_mcp.engine.text import NAME_WIDTH, shorten
+from tracelens_mcp.engine.text import NAME_WIDTH, shorten, shorten_frame
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
 
@@ -52,7 +52,7 @@ def _row(view: View, candidate: Candidate, arch: Arch | None) -> FusionRow:
         saving_us=candidate.saving_us(arch),
         confidence=match.confidence,
         module=match.place.module and shorten(match.place.module),
-        source=match.place.source and shorten(match.place.source, NAME_WIDTH),
+        source=match.place.source and shorten_frame(match.place.source, NAME_WIDTH),
         replacement=match.replacement,
         example_id=example_id(view, longest),
     )
@@ -73,7 +73,7 @@ def _kernel_row(view: View, run: KernelRun) -> FusionRow:
         saving_us=None if run.saving_ns is None else run.saving_ns / 1000,
         confidence="low",
         module=module and shorten(module),
-        source=source and shorten(source, NAME_WIDTH),
+        source=source and shorten_frame(source, NAME_WIDTH),
         replacement=run.replacement,
         example_id=view.event_id(int(run.example[0])),
     )

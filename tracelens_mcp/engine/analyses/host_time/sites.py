@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.analyses.host_time.threads import launching_threads
-from tracelens_mcp.engine.text import shorten
+from tracelens_mcp.engine.text import shorten, shorten_frame
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -33,7 +33,7 @@ class Site:
 
     def describe(self) -> str:
         parts = dict.fromkeys(part for part in (self.annotation, self.source, self.op, self.name) if part)
-        return " > ".join(shorten(part, PART_WIDTH) for part in parts)
+        return " > ".join(map(_shortened, parts))
 
 
 def site_of(trace: Trace, row: int) -> Site:
@@ -84,9 +84,13 @@ def busiest_sites(trace: Trace, during: Intervals, count: int = 3) -> list[tuple
     groups = Groups.by(trace.host.name[rows])
     sizes = groups.sizes()
     return [
-        (shorten(span_name(trace, int(rows[groups.first[group]])), PART_WIDTH), 100 * int(sizes[group]) / SAMPLES)
+        (_shortened(span_name(trace, int(rows[groups.first[group]]))), 100 * int(sizes[group]) / SAMPLES)
         for group in np.argsort(-sizes, kind="stable")[:count].tolist()
     ]
+
+
+def _shortened(name: str) -> str:
+    return (shorten_frame if "): " in name else shorten)(name, PART_WIDTH)
 
 
 @memoised

@@ -24,13 +24,12 @@ def card(
     method: str,
     saving: Saving | None = None,
     remedy: Remedy | None = None,
-    more_advice: str = "",
+    resolution: str,
 ) -> Finding:
     """One finding for works of a category. `diagnosis` is that of the first, which the text is about."""
     lead = works[0]
     time_us = sum(work.time_us for work in works)
     command, how_to_capture = _capture(lead)
-    action = f"For {lead.label}{_place(lead)}: {diagnosis.fix}"
     listed = f" The table has the first {MAX_ROWS}." if len(works) > MAX_ROWS else ""
     return Finding(
         tier="compute",
@@ -38,7 +37,7 @@ def card(
         category=lead.unit.category,
         title=f"{display_name(lead.unit.category)}: {diagnosis.cause}",
         insight=f"{_measured(lead)} {diagnosis.why}{_others(works, time_us)}",
-        action=action,
+        action=f"{diagnosis.fix[0].upper()}{diagnosis.fix[1:]} {_subject(works)}",
         time_us=time_us,
         saving=saving,
         evidence=_evidence(lead),
@@ -46,7 +45,7 @@ def card(
         f"in all ({percent(lead.case.share_pct(time_us))} of the GPU timeline). {method}{listed}",
         data=data_table(works),
         reasoning=f"{diagnosis.why} {diagnosis.mechanism}",
-        resolution=" ".join(filter(None, (action, more_advice, how_to_capture))),
+        resolution=f"{resolution} {how_to_capture}".rstrip(),
         remedy=remedy,
         events=np.concatenate([work.events for work in works]),
         caveat=diagnosis.caveat,
@@ -56,15 +55,14 @@ def card(
 
 
 def _measured(work: Work) -> str:
-    taken = f"{work.label} takes {duration(work.call_us)} a call"
     if work.limit is None or work.efficiency is None:
-        return f"{taken}, {plural(work.calls, 'time')}."
+        return f"{work.label} takes {duration(work.call_us)} a call, in {plural(work.calls, 'call')}."
     efficiency = percent(100 * work.efficiency) if work.efficiency >= 0.001 else "under 0.1%"
-    return f"{taken}, {efficiency} of {work.limit.ceiling}."
+    return f"{work.label} takes {duration(work.call_us)} a call, at {efficiency} of {work.limit.ceiling}."
 
 
 def _others(works: Sequence[Work], time_us: float) -> str:
-    return f" With {_kinds(works[1:], 'more ')}: {duration(time_us)} in all." if len(works) > 1 else ""
+    return f" With {_kinds(works[1:], 'more ')}, that is {duration(time_us)} in all." if len(works) > 1 else ""
 
 
 def _kinds(works: Sequence[Work], adjective: str = "") -> str:
@@ -72,11 +70,15 @@ def _kinds(works: Sequence[Work], adjective: str = "") -> str:
     return plural(len(works), adjective + noun)
 
 
-def _place(work: Work) -> str:
+def _subject(works: Sequence[Work]) -> str:
     """Backward work is placed at the forward code that it differentiates."""
-    module = f" in {shorten(work.module, 80)}" if work.module else ""
-    source = f" at {shorten_frame(work.source, 90)}" if work.source else ""
-    return module + source + (" (backward pass)" if work.is_backward else "")
+    lead = works[0]
+    places = [lead.module and shorten(lead.module, 80), lead.source and shorten_frame(lead.source, 90)]
+    place = " at ".join(filter(None, places))
+    if lead.is_backward:
+        place = f"the backward pass of {place}" if place else "the backward pass"
+    opening = "Start with" if len(works) > 1 else "The op is" if lead.unit.call else "The kernel is"
+    return f"{opening} {lead.label}, in {place}." if place else f"{opening} {lead.label}."
 
 
 def _evidence(work: Work) -> list[Evidence]:

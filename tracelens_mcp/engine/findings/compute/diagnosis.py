@@ -13,7 +13,7 @@ class Diagnosis:
     why: str
     """The evidence, in sentences with this work's figures."""
     fix: str
-    """What to change, as a sentence that starts in lower case: the op and its place go before it."""
+    """What to change, as a sentence that starts in lower case. The op and its place follow it."""
     mechanism: str
     """Why such work is slow, for the report's detail."""
     caveat: str | None = None

@@ -112,7 +112,18 @@ def _finding(gaps: list[_Gap], diagnosis: Diagnosis, arch: Arch) -> Finding:
         f"family attain, and the high end to all of it; no call goes under {duration(launch_floor_us(arch))}.",
         saving=Saving(_saving_us(gaps), sum(gap.work.time_us * (1 - gap.best) for gap in gaps)),
         remedy=Remedy(np.concatenate([work.events for work in works]), factors),
-        more_advice=precision.further_gain(lead.work),
+        resolution=f"{_goal(lead)} {precision.further_gain(lead.work)}".rstrip(),
+    )
+
+
+def _goal(gap: _Gap) -> str:
+    work = gap.work
+    before_us = work.time_us / work.calls if work.is_part else work.call_us
+    after_us = gap.good * before_us if work.is_part else gap.target.good_us
+    what = f"these kernels of {work.name}" if work.is_part else work.name
+    return (
+        f"The goal is to take {what} from {duration(before_us)} to {duration(after_us)} a call. Record again after "
+        "the change, and run `compare` with this trace as the reference."
     )
 
 

@@ -10,21 +10,38 @@ from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
 from tracelens_mcp.engine.findings.compute.targets import is_tiny
 from tracelens_mcp.engine.findings.compute.work import Work, open_work
 from tracelens_mcp.engine.findings.finding import Case, Finding
-from tracelens_mcp.engine.text import percent
+from tracelens_mcp.engine.text import duration, percent
 
 _DIAGNOSED = 20  # works of one finding in which a cause is looked for
 _TELLING_SHARE = 0.25  # of a finding's time, for a cause to head it
 _STREAMS_WELL = 0.7
+_AT_THE_CEILING = 1.1  # a measured ceiling is one shape on one GPU, which good kernels pass by this much
+_MEASURE_THE_CHANGE = "Record again after the change, and run `compare` with this trace as the reference."
+_MEASURE_THE_KERNEL = "Counters show how near the kernel is to the GPU's limits, and need no cost model."
 
 
 def unscored_findings(case: Case) -> Iterator[Finding]:
     groups: dict[tuple[Callable[[list[Work]], Finding], str], list[Work]] = {}
+    fastest = []
     for work in open_work(case):
-        if build := _builder(work):
+        if work.is_within_peak and 1 < (work.efficiency or 0) <= _AT_THE_CEILING:
+            fastest.append(work)
+        elif build := _builder(work):
             groups.setdefault((build, work.unit.category), []).append(work)
+    if case.is_worth_listing(sum(work.time_us for work in fastest)):
+        case.remarks.append(_at_the_ceiling(case, fastest))
     for (build, _), works in groups.items():
         if case.is_worth_listing(sum(work.time_us for work in works)):
             yield build(works)
+
+
+def _at_the_ceiling(case: Case, works: list[Work]) -> str:
+    """Good news, so it is a remark and no finding."""
+    time_us, best = sum(work.time_us for work in works), max(work.efficiency or 0 for work in works)
+    return (
+        f"{duration(time_us)} ({percent(case.share_pct(time_us))}), led by {works[0].name}, runs at up to "
+        f"{percent(100 * best)} of a measured ceiling and within the published peak: there is nothing to tune."
+    )
 
 
 def _builder(work: Work) -> Callable[[list[Work]], Finding] | None:
@@ -42,17 +59,20 @@ def _builder(work: Work) -> Callable[[list[Work]], Finding] | None:
 
 def _tiny_launches(works: list[Work]) -> Finding:
     method = "These kernels are too short for a faster kernel to help, so no saving is claimed for them."
-    return card("tiny_launches", works, general.tiny_launches(works), method=method)
+    resolution = "In a new trace, `launches` with view=short_kernels should count fewer of them."
+    return card("tiny_launches", works, general.tiny_launches(works), method=method, resolution=resolution)
 
 
 def _full_precision(works: list[Work]) -> Finding:
     method = "They are near their FP32 roofline. What another type would save depends on the casts that it adds."
-    return card(precision.KIND, works, precision.fp32_math(works[0]), method=method)
+    resolution = "In a new trace, `roofline` should hold these ops to a higher ceiling, and show less time."
+    return card(precision.KIND, works, precision.fp32_math(works[0]), method=method, resolution=resolution)
 
 
 def _above_roofline(works: list[Work]) -> Finding:
     method = "They ran faster than their roofline, so no saving can be read from it."
-    return card("above_roofline", works, general.above_roofline(works[0]), method=method)
+    resolution = "`inspect` on a row of `roofline` gives the FLOPs, the bytes and what was assumed, to check by hand."
+    return card("above_roofline", works, general.above_roofline(works[0]), method=method, resolution=resolution)
 
 
 def _unmodelled(works: list[Work]) -> Finding:
@@ -67,9 +87,11 @@ def _unmodelled(works: list[Work]) -> Finding:
             method = f"No saving is estimated: {_why_no_roofline(alike[0])}"
             extent = f" Work with this cause is {percent(100 * share)} of the finding's time." if share < 0.99 else ""
             ordered = alike + [work for work in works if work not in alike]
-            return card("unmodelled", ordered, replace(diagnosis, caveat=method + extent), method=method)
+            diagnosis = replace(diagnosis, caveat=method + extent)
+            return card("unmodelled", ordered, diagnosis, method=method, resolution=_MEASURE_THE_CHANGE)
     reason = _why_no_roofline(works[0])
-    return card("unmodelled", works, general.no_roofline(works[0], reason), method=f"No saving is estimated: {reason}")
+    diagnosis, method = general.no_roofline(works[0], reason), f"No saving is estimated: {reason}"
+    return card("unmodelled", works, diagnosis, method=method, resolution=_MEASURE_THE_KERNEL)
 
 
 def _why_no_roofline(work: Work) -> str:
@@ -78,7 +100,8 @@ def _why_no_roofline(work: Work) -> str:
         return "these kernels were replayed from a graph. Profile the graph's capture, and pass it as `capture`."
     if work.unit.call is None:
         return (
-            "these kernels have no op, so no shapes. Record with torch.profiler, CPU activity and record_shapes=True."
+            "these kernels have no op, so no shapes. For a PyTorch program, record with torch.profiler, CPU "
+            "activity and record_shapes=True."
         )
     if cost is None:
         return why_unmodelled(work.unit)

@@ -21,6 +21,7 @@ from tracelens_mcp.engine.trace.naming import brief_kernel, named
 from tracelens_mcp.engine.trace.tables import GpuKind
 
 _VENDOR_BY_WARP_SIZE: dict[int | None, Vendor] = {64: "amd", 32: "nvidia"}
+_BIAS_FIRST = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
 
 
 class Work:
@@ -60,6 +61,11 @@ class Work:
     @property
     def is_memory_bound(self) -> bool:
         return self.limit is not None and self.limit.bound == "memory"
+
+    @property
+    def is_within_peak(self) -> bool:
+        """Whether the published peak allows its time."""
+        return bool(self.limit and self.limit.peak_time_ns and self.limit.peak_time_ns / 1000 <= self.call_us)
 
     @cached_property
     def events(self) -> Ints:
@@ -164,6 +170,12 @@ class Work:
         return bool(self.case.view.gpu.backward[self.typical_event])
 
     @property
+    def is_weight_gradient(self) -> bool:
+        """A product that sums over the batch's rows, so that no side of its output grows with the batch."""
+        rows = self.operands.at(0)
+        return self.is_backward and self.unit.name == "aten::mm" and not rows.is_contiguous
+
+    @property
     def name(self) -> str:
         return shorten(self.unit.name, 60) if self.unit.call else brief_kernel(self.kernel)
 
@@ -171,7 +183,9 @@ class Work:
     def label(self) -> str:
         """The op and its leading shapes."""
         telling = [shape for shape in dict.fromkeys(self.shapes) if not shape.startswith(("() ", "(0) "))]
-        shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention") else 3])
+        if self.model == "gemm" and self.unit.name in _BIAS_FIRST:
+            telling = self.shapes[1:]
+        shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention", "paged_attention") else 3])
         return f"{self.name} {shorten(shapes, 75)}".rstrip()
 
 

@@ -8,7 +8,7 @@ from tracelens_mcp.engine.analyses.repetition import repeating_layer
 from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
-from tracelens_mcp.engine.text import KERNEL_WIDTH, duration, percent, plural, shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, duration, percent, plural, shorten, shorten_frame
 from tracelens_mcp.engine.trace.view import View
 
 FUSED_SHARE = 0.75  # of the kernels' fixed cost, what is taken to go: some may not fuse
@@ -43,7 +43,7 @@ def kernel_sequences(case: Case) -> Iterator[Finding]:
 def _where(view: View, run: KernelRun) -> str:
     if any(run.ops):
         module, source = run.place(view)
-        place = (f" in {shorten(module)}" if module else "") + (f" at {shorten(source)}" if source else "")
+        place = (f" in {shorten(module)}" if module else "") + (f" at {shorten_frame(source)}" if source else "")
         return f"They are {shorten(', '.join(run.steps), 160)}{', starting' if place else ''}{place}."
     record = "Pass the graph's capture" if view.gpu.in_graph[run.example[0]] else "Record with torch.profiler"
     return f"{record} to see their ops, shapes and source lines."

@@ -3,7 +3,7 @@
 from math import ceil
 
 from tracelens_mcp.engine.analyses.estimate.timing import QUERY_TILE
-from tracelens_mcp.engine.findings.compute.causes.settings import half_precision
+from tracelens_mcp.engine.findings.compute.causes.settings import half_precision, is_xla
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import plural
@@ -12,6 +12,7 @@ from tracelens_mcp.engine.trace.naming import brief_kernel
 _SHORT = 512
 _LONG = 8192
 _HEAD_SIZES = (32, 64, 96, 128, 192, 256)
+_UNMEASURED_BACKENDS = "The saving is the distance to the target. How near the other backends come was not measured."
 _BELOW_GEMMS = (
     "Attention seldom reaches the share that this saving assumes unless sequences are long and heads are 128 wide."
 )
@@ -53,7 +54,7 @@ def odd_head_size(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "a head size that kernels pad",
         f"Kernels are built for a few head sizes, so {width} is likely run as {padded}.",
-        f"if the architecture is yours to choose, use heads of 64 or 128; otherwise {_other_backend(work)}.",
+        f"if the architecture is yours to choose, use heads of 64 or 128; otherwise {other_backend(work)}.",
         "The padded columns are loaded and multiplied like the rest.",
     )
 
@@ -65,7 +66,7 @@ def short_sequences(work: Work) -> Diagnosis | None:
         "short sequences",
         f"With {plural(keys, 'key')}, each block ends after {plural(ceil(keys / QUERY_TILE), 'tile')} of them, so "
         "its start and write-back are most of its time.",
-        f"{_other_backend(work)}.",
+        f"{other_backend(work)}.",
         "Flash kernels hide their loads behind a long loop over the keys, and are tuned for thousands of them.",
         _BELOW_GEMMS,
     )
@@ -86,8 +87,9 @@ def slow_backend(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "long sequences on a slow backend" if is_long else "a slow attention backend",
         f"{length}It ran on {backend}.",
-        f"{unmasked}{_other_backend(work)}.",
+        f"{unmasked}{other_backend(work)}.",
         "Backends differ in how well they overlap the softmax with the two products, on each generation of GPU.",
+        _UNMEASURED_BACKENDS if work.vendor == "amd" else None,
     )
 
 
@@ -100,7 +102,7 @@ def narrow_heads(work: Work) -> Diagnosis | None:
         "narrow heads, where the softmax outweighs the products",
         f"With heads of {sizes['dqk']} and {plural(_keys(work), 'key')}, the softmax is much of the work{mask}.",
         f"if the architecture is yours to choose, use {max(sizes['Hq'] * sizes['dqk'] // 128, 1)} heads of 128; "
-        f"otherwise {_other_backend(work)}.",
+        f"otherwise {other_backend(work)}.",
         "The softmax runs on the vector units and costs the same for each score, whatever the head size.",
         _BELOW_GEMMS,
     )
@@ -118,7 +120,9 @@ def _is_hopper_or_later(work: Work) -> bool:
     return work.vendor == "nvidia" and arch is not None and (arch.compute_capability or "").startswith(("9.", "10."))
 
 
-def _other_backend(work: Work) -> str:
+def other_backend(work: Work) -> str:
+    if is_xla(work):
+        return "compare the framework's other attention implementations at this shape"
     if work.vendor == "amd" and work.library in ("AITER", "CK"):
         return "compare AITER's assembly, CK and Triton kernels at this shape"
     if work.vendor == "amd":

@@ -98,8 +98,8 @@ def small_output(work: Work) -> Diagnosis | None:
         "too little output to fill the GPU",
         f"Batch {sizes['N']} × {_extent(sizes['output_size'])} × {sizes['C_out']} channels is about "
         f"{plural(tiles, 'tile')} of 128×128 for {work.all_compute_units}.",
-        f"raise the batch from {sizes['N']} towards {sizes['N'] * ceil(work.compute_units / max(tiles, 1))}; "
-        f"otherwise {tune_convolutions(work)}.",
+        f"raise the batch (at this layer, about {sizes['N'] * ceil(work.compute_units / max(tiles, 1))} would fill "
+        f"the GPU); otherwise {tune_convolutions(work)}.",
         "The library must leave compute units idle, or use small tiles that reuse little of what they load.",
     )
 

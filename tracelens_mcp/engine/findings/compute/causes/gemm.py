@@ -10,6 +10,7 @@ from tracelens_mcp.engine.text import plural, size
 
 _TILE_IN_NAME = re.compile(r"(?:_MT|tilesize|gemm_(?:[a-z]\w*?_)?|nvjet_\w*?_)([1-9]\d{0,2})x([1-9]\d{0,2})(?!\d)")
 _STREAM_K = r"_SK[1-9]|(?i:stream_?k)"  # these share the last wave's work out evenly
+_GOOD = 0.8  # if its full waves run at this share of the roofline, the last one is all that is wrong
 _SMALL = 32
 _FEW_ROWS = 256
 _NARROW = 128
@@ -113,7 +114,7 @@ def too_few_tiles(work: Work) -> Diagnosis | None:
     why = f"Its {product.m}×{product.n} output makes only {made} for {work.all_compute_units}"
     mechanism = "One compute unit works on each tile, so the others have nothing to do."
     if not _has_long_k(product):
-        fix = f"give it more rows, or merge it with products that share its input; otherwise {tune_gemms(work)}."
+        fix = f"{_enlarge(work)}; otherwise {tune_gemms(work)}."
         return Diagnosis("too few tiles to fill the GPU", f"{why}.", fix, mechanism)
     parts = 2 ** max(min(units // busy, product.k // 512).bit_length() - 1, 1)
     return Diagnosis(
@@ -126,16 +127,21 @@ def too_few_tiles(work: Work) -> Diagnosis | None:
 
 def partial_wave(work: Work) -> Diagnosis | None:
     tiling = _tiling(work)
-    if tiling is None or tiling.wave_fill > 0.8 or work.runs(_STREAM_K) or work.is_memory_bound:
+    if tiling is None or work.runs(_STREAM_K) or work.is_memory_bound:
+        return None
+    if tiling.wave_fill > 0.8 and (tiling.wave_fill > 0.95 or (work.efficiency or 0) < _GOOD * tiling.wave_fill):
         return None
     if (work.blocks or 0) > tiling.tiles:  # K is split, so the tiles are not the whole grid
         return None
+    resize = (
+        f", or choose M (now {tiling.product.m}) so that the tiles come to just under a multiple of "
+        f"{tiling.compute_units}"
+    )
     return Diagnosis(
         "a last wave of tiles that leaves the GPU part idle",
         f"Its {tiling.tiles:,} tiles of {_tile(tiling)} take {plural(tiling.waves, 'wave')} on "
         f"{work.all_compute_units}, which are {tiling.wave_fill:.0%} filled.",
-        f"{tune_gemms(work)}, or choose M (now {tiling.product.m}) so that the tiles come to just under a "
-        f"multiple of {tiling.compute_units}.",
+        f"{tune_gemms(work)}{'' if work.is_weight_gradient else resize}.",
         "Tiles run in waves of one for each compute unit, and a part-filled wave takes as long as a full one.",
     )
 
@@ -158,7 +164,7 @@ def little_work(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "products too small to reach full speed",
         f"M={product.m}, N={product.n}, K={product.k} is only {work.limit.time_ns / 1000:.2g} µs of work.",
-        "merge it with products that share its input (as Q, K and V do), or give it more rows.",
+        f"{_enlarge(work)}.",
         "Filling the pipeline and writing the tiles back take a few microseconds, which only a longer kernel hides.",
     )
 
@@ -177,6 +183,12 @@ def tiles_in_words(work: Work) -> str | None:
         f"Its {tiling.tiles:,} tiles of {_tile(tiling)} are {tiling.tile_fill:.0%} full and fill "
         f"{tiling.wave_fill:.0%} of {plural(tiling.waves, 'wave')} on {work.all_compute_units}"
     )
+
+
+def _enlarge(work: Work) -> str:
+    if work.is_weight_gradient:
+        return "merge its layer with any that takes the same input, as this gradient has the size of the weight"
+    return "give it more rows (a larger batch), or merge it with any product that takes the same input"
 
 
 def _product(work: Work) -> Product | None:

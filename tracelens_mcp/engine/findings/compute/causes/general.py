@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from tracelens_mcp.engine.findings.compute.causes import gemm
-from tracelens_mcp.engine.findings.compute.causes.settings import fuse_it, tune_convolutions, tune_gemms
+from tracelens_mcp.engine.findings.compute.causes import attention, gemm
+from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, fuse_it, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
-from tracelens_mcp.engine.findings.compute.work import Work
+from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import duration, percent, plural, size
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.naming import brief_kernel
 from tracelens_mcp.engine.trace.view import View
 
 _MOSTLY = 0.7
@@ -53,16 +52,27 @@ CAUSES: tuple[Diagnose, ...] = (math_attention, beside_collectives)
 
 def no_evident_cause(work: Work) -> Diagnosis:
     category = work.unit.category
-    capture = f"capture the counters of {brief_kernel(work.kernel)} with the command in this finding's detail"
-    tuning = tune_gemms(work) if category == "gemm" else tune_convolutions(work) if category[:4] == "conv" else None
+    capture = "capture its kernel's counters with the command in this finding's detail"
+    tuning = _worth_a_try(work)
     moved = f" It has to move {size(work.unit.cost.bytes)}." if work.unit.cost and work.is_memory_bound else ""
     seen = gemm.tiles_in_words(work) if category == "gemm" else None
     return Diagnosis(
         "below the roofline, with no cause evident in the trace",
-        f"{seen}, so its shape does not explain that." if seen else f"Its shapes and grid show no cause.{moved}",
+        f"{seen}, so its shape explains little of that." if seen else f"Its shapes and grid show no cause.{moved}",
         f"{tuning}. If that gains nothing, {capture}." if tuning else f"{capture}.",
         "What remains is inside the kernel or outside the trace: occupancy, cache misses, or a lowered clock.",
     )
+
+
+def _worth_a_try(work: Work) -> str | None:
+    category = work.unit.category
+    if category == "gemm":
+        return tune_gemms(work)
+    if category.startswith("conv"):
+        return tune_convolutions(work)
+    if category.startswith("sdpa"):
+        return attention.other_backend(work)
+    return f"{compile_it(work)}, which writes a kernel for this shape" if work.unit.name.startswith("aten::") else None
 
 
 def long_tail(shapes: int) -> Diagnosis:
@@ -85,19 +95,19 @@ def tiny_launches(works: Sequence[Work]) -> Diagnosis:
     return Diagnosis(
         "launches too small to use the GPU",
         f"{needed} is a kernel's fixed cost: {plural(launches, 'launch', 'launches')} average {duration(mean_us)}.",
-        f"launch fewer kernels, since a faster one would not help: {fewer}.",
+        f"launch fewer kernels: {fewer}. A faster kernel would not help.",
         "Starting and draining a kernel takes a few microseconds whatever it does. A graph removes the host's "
         "share of a launch, but not this.",
     )
 
 
 def above_roofline(work: Work) -> Diagnosis:
-    cost, limit, arch = work.unit.cost, work.limit, work.case.arch
+    cost, arch = work.unit.cost, work.case.arch
     cache_mb = arch and (arch.last_level_cache_mb or arch.l2_mb)
     fix = (
         f"check that the GPU is {arch.name if arch else 'the one named'} and that the op does all that its shapes say."
     )
-    if limit and limit.peak_time_ns and limit.peak_time_ns / 1000 <= work.call_us:
+    if work.is_within_peak:
         why = "That passes a measured ceiling, and is within the published peak."
         fix = "leave the kernel as it is. Only less work or a shorter type would make it faster."
     elif cost and cache_mb and work.is_memory_bound and cost.bytes <= cache_mb * 2**20:
@@ -124,11 +134,11 @@ def above_roofline(work: Work) -> Diagnosis:
 
 
 def no_roofline(work: Work, reason: str) -> Diagnosis:
-    kernel = f"Its main kernel is {brief_kernel(work.kernel)}. " if work.unit.call else ""
+    kernel = f"Its main kernel is {function_name(work.kernel)}. " if work.unit.call else ""
     return Diagnosis(
         "much time with no roofline",
         f"{kernel}Whether that is slow cannot be told from this trace.",
-        f"{reason} Or measure the kernel itself with the capture command in this finding's detail.",
+        f"find out whether it is slow: {reason} Or measure it with the capture command in this finding's detail.",
         "A roofline needs the op's FLOPs and bytes, and the GPU's ceilings.",
     )
 

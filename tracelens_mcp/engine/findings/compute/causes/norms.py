@@ -86,10 +86,11 @@ def few_rows(work: Work) -> Diagnosis | None:
     blocks, units = work.blocks, work.compute_units
     if blocks is None or units is None or blocks > units / 2 or not work.shapes:
         return None
+    more = "" if work.is_backward and work.model == "reduction" else ", or give each call more rows"
     return Diagnosis(
         "too few rows to fill the GPU",
         f"Its main kernel has {plural(blocks, 'block')} for {work.all_compute_units}.",
-        f"{compile_it(work)}, which splits a long reduction over many blocks, or give each call more rows.",
+        f"{compile_it(work)}, which splits a long reduction over many blocks{more}.",
         "A block reduces whole rows, so few rows mean few blocks, however long the rows are.",
     )
 

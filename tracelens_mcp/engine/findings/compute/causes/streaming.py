@@ -46,7 +46,9 @@ def layout_copy(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "copies that only change the layout",
         f"It copies a view with strides {view.strides}, as .contiguous() or a reshape after a transpose does.",
-        f"pass the view on as it is, since matmul and fused attention take strides, or {compile_it(work)}.",
+        f"{compile_it(work)}, which writes this gradient in the layout that its reader needs."
+        if work.is_backward
+        else f"pass the view on as it is, since matmul and fused attention take strides, or {compile_it(work)}.",
         _NOT_VECTORISED,
     )
 
@@ -56,11 +58,11 @@ def concatenation(work: Work) -> Diagnosis | None:
         return None
     parts = work.operands.at(0).items
     loose = sum(not part.is_contiguous for part in parts)
-    views = f", {loose} of them strided views, which rules out the vectorised kernel" if loose else ""
+    views = f". With {plural(loose, 'strided view')} among them, the vectorised kernel cannot run" if loose else ""
     return Diagnosis(
         "concatenation",
         f"It only copies {plural(len(parts), 'tensor') if parts else 'tensors'} into one{views}.",
-        f"it is the gradient of a split or an unbind: {compile_it(work)}, which writes the parts in place."
+        f"{compile_it(work)}, which writes this gradient of a split or an unbind in place."
         if work.is_backward
         else f"have the producers write into slices of one buffer, or {compile_it(work)}, which does so.",
         "A concatenation computes nothing, and its general kernel works out an address for every element.",
