@@ -60,3 +60,13 @@ def test_a_trace_without_memory_events_is_told_how_to_record_them(memory):
     b.kernel("k", 10)
     with pytest.raises(TraceLensError, match=r"not_available.*profile_memory"):
         memory(b)
+
+
+def test_a_scalar_kept_each_step_is_not_called_growth(memory):
+    b = TraceBuilder(op_us=1)
+    b.allocate(10**9)
+    for step in range(4):
+        with b.step(step):
+            b.allocate(512)
+            b.kernel("k", 1)
+    assert "memory_grows" not in [notice.code for notice in memory(b).warnings]

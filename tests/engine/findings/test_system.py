@@ -139,3 +139,102 @@ def test_recompute_is_called_a_trade(examine):
 
 def test_a_healthy_run_has_no_system_finding(examine):
     assert not examine(transformer_training(layers=2, steps=2))[0]
+
+
+def starved(b, file="model.py"):
+    for _ in range(10):
+        with b.frame(file, 1234, "forward"), b.op("aten::relu"):
+            b.work(100)
+            b.kernel("k", 10)
+
+
+@pytest.mark.parametrize(("gpu", "graph"), [("H100", "a CUDA graph"), ("MI300X", "a HIP graph")])
+def test_a_slow_host_is_told_of_its_vendors_graphs_and_one_steps_launches(examine, gpu, graph):
+    b = TraceBuilder(gpu=gpu)
+    for step in range(3):
+        with b.step(step):
+            starved(b)
+    assert f"10 launches a step as {graph}" in examine(b)[0]["host_bound"].finding.action
+
+
+def test_a_long_path_keeps_its_line_number(examine):
+    starved(b := TraceBuilder(), "deep/" * 30 + "model.py")
+    assert "/model.py(1234): forward" in examine(b)[0]["host_bound"].finding.action
+
+
+def test_an_eager_server_is_told_of_its_own_switches(examine):
+    b = TraceBuilder()
+    with b.annotation("execute_context_1(888)_generation_0(0)"):
+        starved(b)
+    action = examine(b)[0]["host_bound"].finding.action
+    assert "--enforce-eager" in action
+    assert "torch.compile" not in action
+
+
+def test_a_stall_in_a_step_that_compiles_is_warm_up(examine):
+    b = TraceBuilder()
+    for step in range(3):
+        with b.step(step):
+            b.kernel("k", 500)
+            if step == 1:
+                with b.op("_compile.compile_inner (dynamo_timed)"):
+                    b.work(90_000)
+                b.work(7000)
+            b.kernel("k", 500)
+    assert "host_bound" not in examine(b)[0]
+
+
+def test_memory_freed_and_taken_again_in_every_step_is_churn(examine):
+    b = TraceBuilder()
+    for step in range(4):
+        with b.step(step):
+            b.kernel("k", 0)
+            b.api_call("Free", 200)
+            b.api_call("Malloc", 300)
+            b.kernel("k", 0)
+    found = examine(b)[0]["allocation_churn"]
+    assert figures(found) == (2000, 1800, 4 * 200 + 0.9 * 4 * 300)  # the frees go whole
+    assert "empty_cache" in found.finding.action
+
+
+def test_gaps_inside_a_graph_are_listed_and_no_graph_is_advised(examine):
+    b = TraceBuilder()
+    b.graph_launch([("k", 8)] * 11, gap_us=2)
+    finding = examine(b)[0]["kernel_gaps"].finding
+    assert (finding.time_us, finding.saving) == (20, None)
+    assert "graph" not in finding.action
+
+
+def test_launched_work_that_starts_late_is_a_stream_wait(examine):
+    b = TraceBuilder()
+    b.graph_launch([("first", 100), ("late", 100)], gap_us=400)
+    finding = examine(b)[0]["stream_wait"].finding
+    assert (finding.time_us, finding.saving) == (400, None)
+    assert "late" in finding.action
+
+
+def test_idle_time_without_launch_calls_is_unexplained(examine):
+    b = TraceBuilder()
+    b.early_kernel("first", 100, at=0)
+    b.early_kernel("second", 100, at=500)
+    finding = examine(b)[0]["unexplained_idle"].finding
+    assert (finding.time_us, finding.saving) == (400, None)
+    assert "second" in finding.action
+
+
+@pytest.mark.parametrize(("dtype", "advised"), [("fp32", True), ("bf16", False)])
+def test_only_fp32_gradients_are_to_be_compressed(examine, dtype, advised):
+    b = TraceBuilder(rank=0, world_size=2)
+    with b.backward(None, "MmBackward0"):
+        b.kernel("k", 1000)
+        b.collective("all_reduce", 1024, 400, dtype=dtype)
+    action = examine(b)[0]["exposed_communication"].finding.action
+    assert "no_sync" in action
+    assert ("comm hook" in action) == advised
+
+
+def test_tiny_copies_are_to_be_gathered_not_prefetched(examine):
+    b = TraceBuilder()
+    b.memcpy("HtoD", 512, 20)
+    b.kernel("k", 100)
+    assert "gather them in one copy" in examine(b)[0]["exposed_copies"].finding.action

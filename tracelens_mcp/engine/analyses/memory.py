@@ -23,6 +23,7 @@ BEFORE_RECORDING = "allocated before recording"
 NO_OP = "outside any op"
 NEARLY_FULL_PCT = 90
 GROWTH_STEPS = 3
+LEAST_GROWTH = 1e-5  # of the peak, a step; less is a kept scalar, which takes 100,000 steps to matter
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,7 @@ def memory_notices(view: View) -> list[Notice]:
             f"The allocator holds {percent(used)} of the GPU's memory, so it may have to free its cache and retry."
         )
         notices.append(Notice("memory_nearly_full", message))
-    if len(growth) and (growth > 0).all():
+    if len(growth) and (growth > LEAST_GROWTH * _device_events(view).allocated.max()).all():
         message = (
             f"Allocated memory grew in every steady step, by {size(float(np.median(growth)))} at the median. Unless a "
             "cache is filling, something keeps tensors from step to step."

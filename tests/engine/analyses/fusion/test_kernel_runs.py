@@ -57,3 +57,9 @@ def test_a_servers_nearly_empty_custom_ops_form_a_run_with_their_names(workspace
     (run,) = kernel_runs(job.view())
     assert (run.steps, run.count) == (["_C::rotary_embedding", "_C_cache_ops::reshape_and_cache_flash"], 4)
     assert run.place(job.view()) == ("Attention", "model.py(12): forward")
+
+
+def test_the_replacement_names_only_work_that_the_sequence_has(opened):
+    (run,) = runs_of(opened, [GEMM, *SHORT[1:]] * 3)
+    assert "RoPE" in run.replacement
+    assert "norm" not in run.replacement

@@ -94,7 +94,7 @@ def test_decode_far_from_the_bandwidth_is_left_to_tuning(found):
     rows, remarks = found(server.run(DECODES), server)
     weights = 2 * 2048 * (4 * (3072 + 2048 + 3 * 8192) + 32000)
     assert "weight_bandwidth_bound" not in rows and "below_roofline" in rows
-    assert f"{weights / 1e6:.2f} MB of weights a step" in remarks
+    assert f"{weights / 1e6:.2f} MB a step" in remarks
 
 
 def test_attention_faster_than_the_memory_is_explained(found):

@@ -35,12 +35,14 @@ _STREAMING = (
 )
 # The first whose categories all occur in a sequence says what to use.
 _REPLACEMENTS = (
-    ({"rope", "kv_cache"}, "one kernel for the norm, RoPE and cache write, as AITER and FlashInfer offer"),
+    ({"rmsnorm", "rope", "kv_cache"}, "one kernel for the norm, RoPE and cache write, as AITER offers"),
+    ({"rope", "kv_cache"}, "one kernel for RoPE and the cache write, as AITER and FlashInfer offer"),
     ({"rmsnorm", "groupquant"}, "a fused norm and quantisation kernel"),
     ({"elementwise", "groupquant"}, "a fused activation and quantisation kernel"),
     ({"moe_aux", "rmsnorm"}, "one kernel for the expert layer's edge and the norm beside it"),
+    ({"moe_aux", "rmsnorm"}, "a norm kernel that also does the expert layer's step beside it"),
     ({"moe_aux"}, "a fused top-k and token-sorting kernel"),
-    (set[str](), "one fused kernel: torch.compile, or the engine's fused op"),
+    (set[str](), "one fused kernel, from torch.compile or a library"),
 )
 
 Pattern = Literal["kernel_sequence", "attention"]

@@ -15,9 +15,11 @@ from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
 from tracelens_mcp.engine.results.idle_gaps import Cause
 from tracelens_mcp.engine.trace.arrays import first_match
-from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
+from tracelens_mcp.engine.trace.compilation import compilation_rows
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.steps import step_at
 from tracelens_mcp.engine.trace.tables import GpuKind
 from tracelens_mcp.engine.trace.view import View
 
@@ -99,14 +101,17 @@ def _host_parts(view: View, unfed: Intervals) -> Iterator[tuple[Cause, Intervals
 
 
 def _first_step_stalls(view: View, working: Intervals) -> Intervals:
-    """Host stalls in the slow steps before the steady ones, far longer than any that those have."""
+    """Host stalls in the steps before the steady ones, or in one that compiles, far longer than any in the rest."""
     trace, steady = view.trace, np.flatnonzero(steady_of(view))
-    if not len(steady) or steady[0] == 0 or any(trace.serving_steps()):
+    if not len(steady) or any(trace.serving_steps()):
         return Intervals.between(0, 0)
-    lengths = working.end - working.start
-    before = working.end <= trace.host.start[trace.steps.span[steady[0]]]
+    host, lengths = trace.host, working.end - working.start
+    compiling = np.setdiff1d(step_at(host, trace.steps, host.start[compilation_rows(trace.recording)]), [NONE, *steady])
+    warming = np.isin(step_at(host, trace.steps, working.start), compiling)
+    if steady[0] > 0:
+        warming |= working.end <= host.start[trace.steps.span[steady[0]]]
     return _chosen(
-        working, before & (lengths >= max(LONG_STALL_NS, FIRST_STEP_FACTOR * lengths[~before].max(initial=0)))
+        working, warming & (lengths >= max(LONG_STALL_NS, FIRST_STEP_FACTOR * lengths[~warming].max(initial=0)))
     )
 
 

@@ -42,7 +42,8 @@ _TRAFFIC = (
         "weight_bytes",
         "weight_dtype",
         "Quantise the weights to 8 bits (--quantization fp8), and check accuracy.",
-        "Read them for more tokens at once: raise concurrency (--max-num-seqs), or use speculative decoding.",
+        "Serve more tokens for each read of the weights: raise concurrency (vLLM's --max-num-seqs, SGLang's "
+        "--max-running-requests), or use speculative decoding.",
     ),
     _Traffic(
         "kv_bandwidth_bound",
@@ -117,8 +118,8 @@ def _gemm_weight_size(read: int, parameters: Mapping[str, Any]) -> float:
 def _summary(traffic: _Traffic, readers: list[_Reader], steps: int, decode_ns: int, arch: Arch) -> str:
     read, time_ns = sum(reader.bytes for reader in readers), sum(reader.unit.time_ns for reader in readers)
     return (
-        f"Decode is bound by memory bandwidth for {percent(100 * time_ns / decode_ns)} of its kernel time, reading "
-        f"{size(read / steps)} of {traffic.what} a step in {duration(time_ns / steps / 1000)} "
+        f"Reading the {traffic.what} bounds {percent(100 * time_ns / decode_ns)} of decode's kernel time: "
+        f"{size(read / steps)} a step in {duration(time_ns / steps / 1000)} "
         f"({read / time_ns / 1000:.2f} of {arch.bandwidth_gb_per_s / 1000:g} TB/s)."
     )
 

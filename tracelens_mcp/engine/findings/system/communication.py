@@ -10,7 +10,7 @@ from tracelens_mcp.engine.analyses.collectives.table import collectives_of
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, timeline_of
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
 from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shares, shorter_events
-from tracelens_mcp.engine.text import duration, percent, plural, shorten, size
+from tracelens_mcp.engine.text import duration, percent, plural, shorten, shorten_frame, size
 from tracelens_mcp.engine.trace.columns import Ints
 
 OVERLAP_SHARE = 0.7  # the first and last collectives of a pass have nothing to hide behind
@@ -24,7 +24,7 @@ _ACTIONS = {
     "broadcast": "If these are DistributedDataParallel's buffers, set broadcast_buffers=False.",
 }
 _UNNAMED = "the collectives that the trace does not name"
-_GRADIENTS = "Sync less often (gradient accumulation under no_sync), or compress gradients with a bf16 comm hook."
+_SYNC_LESS = "Sync less often (gradient accumulation under no_sync)"
 _ANY = "Issue it asynchronously on its own stream, and wait only where its result is used."
 
 
@@ -87,10 +87,14 @@ def _action(case: Case, events: Ints, collective: str, outlasts_compute: bool) -
     view, gpu, weights = case.view, case.view.gpu, case.unclaimed_ns[events]
     worst = int(events[np.argmax(weights)])
     place = max(int(gpu.source[worst]), int(gpu.annotation[worst]))
-    where = f" (the longest is under {shorten(view.trace.host_name(place))})" if place >= 0 else ""
+    around = view.trace.host_name(place) if place >= 0 else ""
+    where = f" (the longest is under {shorten_frame(around)})" if around and not around.startswith("nccl") else ""
     advice = _ACTIONS.get(collective, _ANY)
     if collective == "all_reduce" and weights[gpu.backward[events]].sum() > MOSTLY * weights.sum():
-        advice = f"It already starts in the backward pass but outlasts it. {_GRADIENTS}"
+        message = dict(iter(collectives_of(view.trace))).get(int(view.rows[worst]))
+        is_short = message is not None and message.dtype in ("bf16", "fp16")
+        compress = "" if is_short else ", or compress gradients with a bf16 comm hook"
+        advice = f"It already starts in the backward pass but outlasts it. {_SYNC_LESS}{compress}."
     elif collective == "all_reduce" and gpu.backward.any():
         advice = (
             "If it reduces gradients, start it in buckets during the backward pass, as DistributedDataParallel does."

@@ -13,9 +13,10 @@ from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.tables import Direction
 
 OVERLAP_SHARE = 0.8
+SMALL_COPY_BYTES = 65_536  # under this, a copy's time is its fixed cost
 
 _LINKS = {
-    Direction.HOST_TO_DEVICE: ("Host-to-device", "Upload the next batch on a side stream while this one computes"),
+    Direction.HOST_TO_DEVICE: ("Host-to-device", "Upload the next input on a side stream while the GPU computes"),
     Direction.DEVICE_TO_HOST: ("Device-to-host", "Read back only what is needed, on a side stream"),
     Direction.PEER_TO_PEER: ("GPU-to-GPU", "Copy on a side stream while computation goes on"),
 }
@@ -41,6 +42,8 @@ def _finding(case: Case, events: Ints, direction: Direction, room_us: float) -> 
     can_hide = direction in _LINKS and case.is_worth_scoring(room_us)
     saving = saving_of(min(time_us, room_us), OVERLAP_SHARE) if can_hide else None
     pin = " The host memory is pageable: pin it first, or the copy cannot be asynchronous." if copies.pageable else ""
+    if direction in _LINKS and moved is not None and moved < SMALL_COPY_BYTES * len(events):
+        advice = f"These average {size(moved / len(events))}: keep such values on the GPU, or gather them in one copy"
     return Finding(
         tier="system",
         kind="exposed_copies",

@@ -28,6 +28,8 @@ LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something els
 MOSTLY = 0.5
 LEADING_SITE_PCT = 20
 
+_GRAPHS = {"nvidia": "CUDA graph", "amd": "HIP graph", None: "CUDA or HIP graph"}
+
 
 def host_bound(case: Case) -> Iterator[Finding]:
     if not (idle := unclaimed_idle(case, "host_bound")):
@@ -45,7 +47,7 @@ def host_bound(case: Case) -> Iterator[Finding]:
         pattern = (
             f"in {plural(len(idle), 'gap')} of typically {duration(gap_us)}, against {duration(kernel_us)} a kernel"
         )
-        action = _launch_action(view, sites)
+        action = _launch_action(view, sites, _GRAPHS[case.arch.vendor if case.arch else None])
     yield Finding(
         tier="system",
         kind="host_bound",
@@ -93,19 +95,33 @@ def _long_gap_action(view: View, idle: Intervals) -> str:
     return f"Shorten the host's work in {site.describe()} ({when}), or move it to another thread or out of the loop."
 
 
-def _launch_action(view: View, sites: list[tuple[str, float]]) -> str:
-    eager = plural(int((~view.gpu.in_graph).sum()), "launch", "launches")
+def _launch_action(view: View, sites: list[tuple[str, float]], graph: str) -> str:
+    eager = _eager_launches(view)
     first = f" Start with {sites[0][0]}." if sites and sites[0][1] >= LEADING_SITE_PCT else ""
+    if view.trace.metadata.format == "xplane":
+        return f"Put more of the step into one jit call, so that its kernels need fewer dispatches.{first}"
     if view.gpu.in_graph.mean() > MOSTLY:
         return f"Graphs already launch most kernels: trim the host code and the {eager} between replays.{first}"
-    if view.trace.metadata.format == "xplane":
-        return f"Put more of the step into one jit call, so that its {eager} need fewer dispatches.{first}"
+    if any(view.trace.serving_steps()):
+        return (
+            f"Let the server replay the {eager} as graphs: drop vLLM's --enforce-eager or SGLang's "
+            f"--disable-cuda-graph, and capture (piecewise) graphs for steps of this many tokens.{first}"
+        )
     if not view.trace.has(HostKind.OP):
-        return f"Capture the repeating part of the {eager} in a CUDA or HIP graph, or merge short kernels.{first}"
+        return f"Capture the repeating part of the {eager} in a {graph}, or merge short kernels.{first}"
     totals = compile_totals(view)
     if totals and totals.compiled_us > totals.eager_us:
         return f"Compiled, it still makes {eager}: add mode='reduce-overhead' to replay them as a graph.{first}"
     return (
-        f"Replay the {eager} as a CUDA or HIP graph (torch.compile with mode='reduce-overhead'), or raise the batch "
+        f"Replay the {eager} as a {graph} (torch.compile with mode='reduce-overhead'), or raise the batch "
         f"size so that kernels outlast their launches.{first}"
     )
+
+
+def _eager_launches(view: View) -> str:
+    """In the median step, as that is what one graph would hold."""
+    steps = view.gpu.step[~view.gpu.in_graph]
+    counts = np.unique(steps[steps >= 0], return_counts=True)[1]
+    if len(counts) < 2:
+        return plural(len(steps), "launch", "launches")
+    return f"{plural(int(np.median(counts)), 'launch', 'launches')} a step"

@@ -23,7 +23,11 @@ def recompute(case: Case) -> Iterator[Finding]:
     whole_us, used = int(view.durations[recomputed(view)].sum()) / 1000, capacity_used_pct(view)
     rows = recompute_rows(view, Page(3))[0]
     largest = f"{rows[0].name} in {rows[0].module}" if rows[0].module else rows[0].name
-    room = "Record with profile_memory=True to see the room." if used is None else f"Memory peaks at {percent(used)}."
+    room = (
+        "Record with profile_memory=True to see the room."
+        if used is None
+        else f"Memory peaks at {percent(used)} of the GPU's."
+    )
     saving = saving_of(time_us, SELECTIVE_SHARE) if (used or 0) < NO_ROOM_PCT else None
     yield Finding(
         tier="system",

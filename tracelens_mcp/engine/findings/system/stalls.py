@@ -144,7 +144,7 @@ def allocation_churn(case: Case) -> Iterator[Finding]:
     if not (idle := unclaimed_idle(case, "allocation")):
         return
     trace, time_us, used = case.view.trace, idle.total / 1000, capacity_used_pct(case.view)
-    site, calls = site_during(trace, idle), len(activity_rows(trace)["allocation"])
+    site, rows = site_during(trace, idle), activity_rows(trace)["allocation"]
     where = site.describe() if site else "the allocator"
     advice = (
         "Remove any torch.cuda.empty_cache() from the loop; if memory is tight, lower the batch size or set "
@@ -158,7 +158,7 @@ def allocation_churn(case: Case) -> Iterator[Finding]:
         category=None,
         title="Memory is freed and allocated again",
         insight=f"The GPU is idle for {of_total(case, time_us)} during the driver's allocations and frees, of which "
-        f"the trace repeats {calls:,}. The longest is {where}.",
+        f"the trace repeats {len(rows):,}. The longest is {where}.",
         action=f"Start at {where}. {advice}",
         time_us=time_us,
         saving=saving_of(time_us, CACHING_SHARE),
@@ -166,11 +166,11 @@ def allocation_churn(case: Case) -> Iterator[Finding]:
         identification="Idle time inside allocations and frees that alternate throughout the run.",
         data=metrics(
             ("Idle in allocations and frees", of_total(case, time_us)),
-            ("Calls", calls),
+            ("Calls", len(rows)),
             ("Peak memory reserved", used and percent(used)),
         ),
         reasoning="The driver maps memory slowly, and a free first waits for the whole device.",
         resolution="Keep the memory between steps. In a new trace, launches with view=api should show no such calls.",
-        remedy=Remedy(host=idle, host_factor=1 - CACHING_SHARE),
+        remedy=Remedy(host=idle, host_factor=1 - CACHING_SHARE, dropped_syncs=rows),  # a free is also a wait
         idle=idle,
     )

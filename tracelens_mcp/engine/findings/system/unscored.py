@@ -9,7 +9,8 @@ from tracelens_mcp.engine.analyses.idle_gaps.causes import next_events
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
 from tracelens_mcp.engine.findings.system.shared import metrics, of_total, unclaimed_idle
 from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause
-from tracelens_mcp.engine.text import duration, plural, shorten
+from tracelens_mcp.engine.text import duration, plural
+from tracelens_mcp.engine.trace.naming import brief_kernel
 
 
 class _Advice(NamedTuple):
@@ -23,7 +24,7 @@ _ADVICE: dict[Cause, _Advice] = {
     "micro_gap": _Advice(
         "kernel_gaps",
         "Many kernels, each with a gap",
-        "Run fewer kernels: fuse {kernel} with its neighbours, and replay eager launches as a graph.",
+        "Run fewer kernels, as each one brings a gap: fuse those that `fusion_candidates` lists{graph}.",
         "The GPU needs a moment between dependent kernels, which adds up when they are short.",
     ),
     "dependency": _Advice(
@@ -45,20 +46,21 @@ _ADVICE: dict[Cause, _Advice] = {
 
 def unscored_idle(case: Case) -> Iterator[Finding]:
     view = case.view
+    graph = "" if view.gpu.in_graph.mean() > 0.5 else ", or replay the launches as a graph, whose gaps are shorter"
     for cause, advice in _ADVICE.items():
         if not (idle := unclaimed_idle(case, cause)):
             continue
         time_us, lengths = idle.total / 1000, idle.end - idle.start
         name = np.bincount(view.gpu.name[next_events(view, idle.end)], lengths).argmax()
-        kernel = shorten(view.trace.names[name], 80)
+        kernel = brief_kernel(view.trace.names[name])
         yield Finding(
             tier="system",
             kind=advice.kind,
             category=None,
             title=advice.title,
             insight=f"The GPU is idle for {of_total(case, time_us)} in {plural(len(idle), 'gap')} ({MEANINGS[cause]}), "
-            f"most of all before {kernel}.",
-            action=advice.action.format(kernel=kernel),
+            f"the most before {kernel}.",
+            action=advice.action.format(kernel=kernel, graph=graph),
             time_us=time_us,
             saving=None,
             evidence=[Evidence("idle_gaps", {"cause": cause})],
