@@ -1,11 +1,20 @@
 import json
 from pathlib import Path
 
-from scripts.generate_docs import generated_files, update
+import pytest
+
+from scripts import generate_docs
+from scripts.generate_docs import update
 from tracelens_mcp.tools import all_tools
 
 
-def test_edited_and_left_over_files_are_stale_until_rewritten(tmp_path):
+@pytest.fixture(scope="module")
+def files():
+    return generate_docs.generated_files()
+
+
+def test_edited_and_left_over_files_are_stale_until_rewritten(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(generate_docs, "generated_files", lambda: files)
     update(tmp_path, write=True)
     stale = [Path("docs/schemas/removed_tool.json"), Path("docs/tools.md")]
     for path in stale:
@@ -15,8 +24,7 @@ def test_edited_and_left_over_files_are_stale_until_rewritten(tmp_path):
     assert update(tmp_path, write=False) == []
 
 
-def test_each_tool_has_a_snapshot_and_a_section_that_names_its_arguments():
-    files = generated_files()
+def test_each_tool_has_a_snapshot_and_a_section_that_names_its_arguments(files):
     sections = {part.split("\n")[0]: part for part in files[Path("docs/tools.md")].split("\n## ")}
     for name, tool in all_tools().items():
         assert json.loads(files[Path(f"docs/schemas/{name}.json")])["description"] == tool.description

@@ -96,7 +96,9 @@ def test_a_file_of_the_users_needs_overwrite(trace, ask, tmp_path):
     result = export(ask, trace, "xlsx", tmp_path / "a.xlsx", overwrite=True).result
 
     book = openpyxl.load_workbook(tmp_path / "a.xlsx")
-    assert [(page.title, page.max_row - 1) for page in book] == [(sheet.name, sheet.rows) for sheet in result.sheets]
+    assert [(page.title, page.max_row - 1) for page in book] == [
+        (sheet.name, sheet.row_count) for sheet in result.sheets
+    ]
     assert book.sheetnames[:4] == ["gpu_timeline", "ops_summary_by_category", "ops_summary", "ops_unique_args"]
 
 

@@ -93,7 +93,7 @@ def test_a_long_name_is_kept_before_a_deep_stack(ask, tmp_path, name, is_whole):
     assert len(answer.text) <= 8000 and len(answer.result.model_dump_json()) <= 10_000
     assert (answer.result.name == name) is is_whole
     assert answer.result.source.endswith("model.py(150): forward")
-    assert "cut" in [notice.code for notice in answer.result.warnings]
+    assert "fields_cut" in [notice.code for notice in answer.result.warnings]
 
 
 def test_names_stay_text(ask, tmp_path):

@@ -33,7 +33,7 @@ def test_short_kernels_are_those_under_ten_microseconds(launches):
     for us in (2, 8, 10, 80):
         b.kernel("k", us)
     result = launches(b, "short_kernels")
-    assert (result.count, result.time_us, result.pct, result.rows[0].launch_us) == (2, 10, 10, 10)
+    assert (result.count, result.time_us, result.pct, result.rows[0].api_us) == (2, 10, 10, 10)
 
 
 def test_copies_are_grouped_by_direction_and_size(launches):

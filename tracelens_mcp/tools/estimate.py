@@ -36,7 +36,9 @@ def run(arguments: EstimateArguments, workspace: Workspace) -> Estimate:
 
 
 def render(result: Estimate) -> str:
-    sizes = ", ".join(f"{name} {value}" for name, value in result.sizes.items() if not name.endswith("_bytes"))
+    sizes = ", ".join(
+        f"{name} {value}" for name, value in result.cost_parameters.items() if not name.endswith("_bytes")
+    )
     lines = [
         f"{result.op} on {escape(result.arch)}: {sizes}.\n",
         f"- Work: {result.flops:,} FLOPs, {size(result.bytes)} ({number(result.intensity)} FLOPs a byte)",

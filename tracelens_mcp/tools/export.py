@@ -107,7 +107,9 @@ def render(result: Export) -> str:
         "\n".join(f"- {escape(path)}" for path in result.paths),
     ]
     if result.sheets:
-        parts.append("Sheets (rows): " + ", ".join(f"{sheet.name} ({sheet.rows:,})" for sheet in result.sheets) + ".")
+        parts.append(
+            "Sheets (rows): " + ", ".join(f"{sheet.name} ({sheet.row_count:,})" for sheet in result.sheets) + "."
+        )
     if result.left_out:
         parts.append("Left out: " + ", ".join(f"{name} ({why})" for name, why in result.left_out.items()) + ".")
     return "\n\n".join(parts)

@@ -58,7 +58,7 @@ def _of_all_ranks(job: Job, scope: Scope, notices: list[Notice]) -> list[DeviceB
             rows += outcome
     if left_out:
         message = f"No row for rank {shorten(runs(left_out))}. {shorten(next(iter(left_out.values())), 240)}"
-        notices.append(Notice("skipped_rank", message))
+        notices.append(Notice("rank_left_out", message))
     return sorted(rows, key=lambda row: -row.total_us)
 
 

@@ -54,9 +54,9 @@ class Comparison(Scoped, Paged[ChangeRow]):
     """95% margin of the delta, from the spread between steps. Null where a side has under two steps."""
     per_step: bool
     """True where the runs have different numbers of steps: every time and count is then of one step."""
-    steps: int
+    step_count: int
     """Steps with GPU work in scope; 0 where none are marked."""
-    reference_steps: int
+    reference_step_count: int
     incomplete: list[Literal["trace", "reference"]]
     """The sides known to have lost events; the warnings say how."""
     by: ComparedBy

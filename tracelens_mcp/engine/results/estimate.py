@@ -27,7 +27,7 @@ class Tiles(Model):
 class Estimate(Result):
     op: EstimatedOp
     arch: str
-    sizes: dict[str, Any]
+    cost_parameters: dict[str, Any]
     """How the shapes were read."""
     flops: int
     bytes: int

@@ -13,7 +13,7 @@ Split = Literal["step", "phase", "window"]
 
 class SheetSummary(Model):
     name: str
-    rows: int
+    row_count: int
 
 
 class Export(Result):

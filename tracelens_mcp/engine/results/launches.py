@@ -45,7 +45,7 @@ class ShortKernelRow(Model):
     count: int
     time_us: Micros
     mean_us: Micros
-    launch_us: Micros | None
+    api_us: Micros | None
     """Host time of their launch calls; null in a graph, or with none recorded."""
     example_id: str
 

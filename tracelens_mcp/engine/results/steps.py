@@ -11,14 +11,14 @@ State = Literal["steady", "outlier", "warm_up", "partial", "light_load"]
 class RankSpread(Model):
     """One step over the ranks that recorded it."""
 
-    ranks: int
+    rank_count: int
     min_us: Micros
     median_us: Micros
     max_us: Micros
     slowest_rank: int | None
-    min_compute_us: Micros
-    """Time in compute kernels. Collectives make ranks end together, so this is what tells them apart."""
-    max_compute_us: Micros
+    min_computation_us: Micros
+    """As on the timeline. Collectives make ranks end together, so this is what tells them apart."""
+    max_computation_us: Micros
     busiest_rank: int | None
 
 

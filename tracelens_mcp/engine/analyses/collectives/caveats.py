@@ -16,7 +16,7 @@ def pairing_notices(meetings: Meetings) -> Iterator[Notice]:
     complete = meetings.instances.complete[instance]
     if meetings.failures:
         message = f"Ranks {shorten(runs(meetings.failures))} were left out: {next(iter(meetings.failures.values()))}"
-        yield Notice("skipped_rank", shorten(message, 400))
+        yield Notice("rank_left_out", shorten(message, 400))
     if (unpaired := in_scope & ~complete & ~meetings.doubted).any():
         yield _unpaired(meetings, int(unpaired.sum()))
     if meetings.doubted.any():

@@ -19,7 +19,9 @@ def estimate(problem: Problem, arch: Arch) -> Estimate:
     known = Estimate(
         op=problem.op,
         arch=arch.name,
-        sizes={name: value for name, value in cost.parameters.items() if value is not None and name != "bias"},
+        cost_parameters={
+            name: value for name, value in cost.parameters.items() if value is not None and name != "bias"
+        },
         flops=flops,
         bytes=cost.bytes,
         intensity=flops / max(cost.bytes, 1),

@@ -57,7 +57,7 @@ def _within(whole: Inspection, room: Room) -> Inspection:
     if not (cut := [field for field, value in shorter.items() if value != getattr(whole, field)]):
         return whole
     frames = f" The stack has {len(whole.stack)} entries; the framework's frames went first." if "stack" in cut else ""
-    notice = Notice("cut", f"Shortened to fit: {', '.join(cut)}.{frames} Pass `limit` for a longer answer.")
+    notice = Notice("fields_cut", f"Shortened to fit: {', '.join(cut)}.{frames} Pass `limit` for a longer answer.")
     return whole.model_copy(update={**shorter, "warnings": [*whole.warnings, notice]})
 
 

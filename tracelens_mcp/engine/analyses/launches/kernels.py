@@ -78,7 +78,7 @@ def short_kernel_listing(view: View, page: Page = ALL_ROWS) -> Listing[ShortKern
             count=len(own),
             time_us=time / 1000,
             mean_us=time / len(own) / 1000,
-            launch_us=int((trace.host.end[calls] - trace.host.start[calls]).sum()) / 1000 if len(calls) else None,
+            api_us=int((trace.host.end[calls] - trace.host.start[calls]).sum()) / 1000 if len(calls) else None,
             example_id=view.event_id(int(own[0])),
         )
 

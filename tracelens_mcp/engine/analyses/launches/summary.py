@@ -95,5 +95,5 @@ def _notices(view: View, which: LaunchView) -> list[Notice]:
             )
             notices.append(Notice("shared_launches", message))
     if which in ("recompute", "compile") and not view.trace.has(HostKind.OP):
-        notices.append(Notice("no_ops", f"The view {which} reads PyTorch's ops, and this trace has none."))
+        notices.append(Notice("not_recorded", f"The view {which} reads PyTorch's ops, and this trace has none."))
     return notices

@@ -18,7 +18,7 @@ from tracelens_mcp.engine.trace.view import View
 class _OnRank(NamedTuple):
     rank: int | None
     duration_us: float
-    compute_us: float
+    computation_us: float
 
 
 def spread_over_ranks(job: Job, numbers: list[int]) -> tuple[dict[int, RankSpread], list[Notice]]:
@@ -45,14 +45,14 @@ def _step_times_us(trace: Trace, numbers: tuple[int, ...]) -> dict[int, tuple[fl
 
 
 def _spread(ranks: list[_OnRank]) -> RankSpread:
-    slowest, busiest = max(ranks, key=lambda one: one.duration_us), max(ranks, key=lambda one: one.compute_us)
+    slowest, busiest = max(ranks, key=lambda one: one.duration_us), max(ranks, key=lambda one: one.computation_us)
     return RankSpread(
-        ranks=len(ranks),
+        rank_count=len(ranks),
         min_us=min(one.duration_us for one in ranks),
         median_us=statistics.median(one.duration_us for one in ranks),
         max_us=slowest.duration_us,
         slowest_rank=slowest.rank,
-        min_compute_us=min(one.compute_us for one in ranks),
-        max_compute_us=busiest.compute_us,
+        min_computation_us=min(one.computation_us for one in ranks),
+        max_computation_us=busiest.computation_us,
         busiest_rank=busiest.rank,
     )

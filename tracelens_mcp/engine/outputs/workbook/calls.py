@@ -44,7 +44,7 @@ class Calls:
     def recompute_column(self, event: int) -> Row:
         return {"is_recompute": bool(recomputed(self.view)[event])} if self._splits_recompute else {}
 
-    def kernel_columns(self, details: str = "kernel_details_summary") -> list[Row]:
+    def kernel_columns(self) -> list[Row]:
         """For each row, its kernels with their statistics, longest first."""
         view, gpu = self.view, self.view.gpu.take(self.events)
         kernels = Groups.by(self.rows.of_row, gpu.name, gpu.stream)
@@ -61,12 +61,12 @@ class Calls:
                         **{f"{name}_duration_us": times.figure(kernel, of) for name, of in _KERNEL_FIGURES.items()},
                     }
                 )
-        return [{details: own, "trunc_kernel_details": list(map(_briefly, own))} for own in found]
+        return [{"kernel_details_summary": own, "trunc_kernel_details": list(map(_briefly, own))} for own in found]
 
 
-def inputs_of(args: Mapping[str, Any], suffix: str = "") -> Row:
+def inputs_of(args: Mapping[str, Any]) -> Row:
     """As tuples, which is how TraceLens's sheets spell them."""
-    return {key + suffix: _tuples(args.get(key)) for key in INPUT_KEYS}
+    return {key: _tuples(args.get(key)) for key in INPUT_KEYS}
 
 
 def input_numbers(trace: Trace, blobs: Ints) -> Ints:

@@ -72,7 +72,7 @@ def export_tables(
         paths,
         f"tables of {view.covered().describe()}",
         warnings,
-        sheets=[SheetSummary(name=sheet.name, rows=len(sheet.rows)) for sheet in sheets],
+        sheets=[SheetSummary(name=sheet.name, row_count=len(sheet.rows)) for sheet in sheets],
         left_out=left_out,
         next=f"The sheet {_ABOUT} says what each holds; inspect opens an ex_UID.",
     )
