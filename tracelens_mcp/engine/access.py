@@ -17,6 +17,19 @@ class Access:
         return not self.roots or any(_resolve(path).is_relative_to(root) for root in self.roots)
 
     def writable(self, path: str | os.PathLike[str]) -> Path:
+        resolved = self.confined(path)
+        try:
+            resolved.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            pass  # it is yet to be made; writing says so if it cannot be
+        except OSError as error:
+            raise TraceLensError(
+                "not_allowed", f"Cannot use {resolved}: {error.strerror}. Choose another path."
+            ) from None
+        return resolved
+
+    def confined(self, path: str | os.PathLike[str]) -> Path:
+        """The resolved path, which need not exist."""
         resolved = _resolve(path)
         if not self.allows(resolved):
             roots = ", ".join(map(str, self.roots))
@@ -28,7 +41,7 @@ class Access:
         return resolved
 
     def readable(self, path: str | os.PathLike[str]) -> Path:
-        resolved = self.writable(path)
+        resolved = self.confined(path)
         try:
             resolved.stat()
         except PermissionError:

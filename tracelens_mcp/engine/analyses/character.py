@@ -98,12 +98,15 @@ def _mode(view: View) -> str | None:
 
 
 def _precision(view: View) -> str | None:
-    """Of the matrix work, or of all work where there is none."""
-    costed = [unit for unit in workload_of(view).units if unit.cost]
+    """Of the matrix work, or of all work where there is none. A few ops must not speak for a graph that hides it."""
+    units = workload_of(view).units
+    telling = [unit for unit in units if unit.category.startswith(MATRIX_CATEGORIES)] or units
     times = Counter[str]()
-    for unit in [unit for unit in costed if unit.category.startswith(MATRIX_CATEGORIES)] or costed:
+    for unit in telling:
         if unit.cost and (dtype := "tf32" if unit.cost.math == "matrix_tf32" else unit.cost.parameters.get("dtype")):
             times[dtype] += unit.time_ns
+    if times.total() < _DTYPE_SHARE * sum(unit.time_ns for unit in telling):
+        return None
     main = [dtype.upper() for dtype, time in times.most_common() if time >= _DTYPE_SHARE * times.total()]
     return " and ".join(main) or None
 

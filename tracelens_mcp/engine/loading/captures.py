@@ -67,7 +67,7 @@ def find_capture(path: Path, access: Access) -> Capture:
         )
     details = [access.readable(path / DETAILS_FILE)] if (path / DETAILS_FILE).is_file() else []
     listed = {
-        access.writable(path / detail.file): _listed_label(detail)  # only confines it: the file may be missing
+        access.confined(path / detail.file): _listed_label(detail)  # the file may be missing
         for file in details
         for detail in _read_details(file)
     }

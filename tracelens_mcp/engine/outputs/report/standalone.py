@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from tracelens_mcp.engine.analyses.category_times import CategoryTime, compute_categories
 from tracelens_mcp.engine.analyses.character import Character, character_of
+from tracelens_mcp.engine.analyses.idle_gaps.summary import PYTHON_OVERHEAD
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.analyses.top_ops import top_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, Saving
-from tracelens_mcp.engine.findings.ranking import HELD_BACK_SHARE, TOP_FIXES, Ranking
+from tracelens_mcp.engine.findings.ranking import HELD_BACK_SHARE, TOP_FIXES, Ranked, Ranking
 from tracelens_mcp.engine.outputs.report import appendix
 from tracelens_mcp.engine.outputs.report.cards import score
 from tracelens_mcp.engine.outputs.report.document import Report
@@ -127,13 +128,16 @@ def _summary(ranking: Ranking, character: Character) -> str:
 
 
 def describe_run(case: Case, character: Character) -> str:
-    subject = character.model or "a model"
-    if character.family:
-        subject = f"{character.model}, a {character.family}," if character.model else f"a {character.family}"
-    known = character.model or character.family
-    what = f"{character.mode or 'a run'} of {subject}" if known else f"{character.mode or 'GPU'} work"
+    model, family = character.model, character.family
+    if model and family and family != model.lower():
+        subject: str | None = f"{model}, a {family},"
+    else:
+        subject = f"a {family}" if family else model
+    what = f"{character.mode or 'a run'} of {subject}" if subject else character.mode or "GPU work"
     precision = f" in {character.precision}" if character.precision else ""
-    return f"{shorten(case.job.path.name, 80)} shows {what}{precision} on {appendix.platform_name(case)}."
+    named = case.arch or (case.view.device and case.view.device.name)
+    platform = appendix.platform_name(case) if named else "a GPU that it does not name"
+    return f"{shorten(case.job.path.name, 80)} shows {what}{precision} on {platform}."
 
 
 def verdict(ranking: Ranking) -> str:
@@ -145,18 +149,31 @@ def verdict(ranking: Ranking) -> str:
         return f"No change was found that would save {SCORE_FLOOR_PCT:g}% of the time or more: the run looks healthy."
     first = max(scored, key=lambda ranked: ranked.wall_saving_us or 0)
     worth_us = first.wall_saving_us or (first.finding.saving.mid_us if first.finding.saving else 0)
-    where = "end to end" if first.wall_saving_us else "of GPU time"
-    sentence = (
-        f"Start with {first.id} ({first.finding.title}), worth about {duration(worth_us)} {where} "
-        f"({percent(case.share_pct(worth_us))})."
-    )
+    sentence = f"Start with {first.id} ({first.finding.title}), worth {_worth(case, first, worth_us)}."
     if len(scored) > 1 and (after_us := ranking.top_fixes_total_us) is not None:
         fixes = "three" if len(scored) >= TOP_FIXES else "two"
         sentence += f" With the top {fixes} fixes together, a replay of the run predicts {duration(after_us)}."
     saving = first.finding.saving
     if saving and worth_us < HELD_BACK_SHARE * saving.mid_us and first.finding.tier != "system":
         sentence += f" {first.id} removes {duration(saving.mid_us)} of kernel time; its caveat says why less remains."
+    unscored = next((ranked for ranked in ranking.findings if not ranked.finding.saving), None)
+    if unscored and unscored.finding.time_us > first.finding.time_us:
+        sentence += (
+            f" {unscored.id} ({unscored.finding.title}) takes more time, {duration(unscored.finding.time_us)}, "
+            "but the trace does not say how much of it could be saved."
+        )
     return sentence
+
+
+def _worth(case: Case, ranked: Ranked, worth_us: float) -> str:
+    share_pct, workload_pct = case.share_pct(worth_us), case.workload_pct(worth_us)
+    share = percent(share_pct)
+    if workload_pct > 2 * share_pct:  # over half of the total is not the workload's
+        share = f"{percent(workload_pct)} of the time left without warm-up and unrecorded work"
+    amount = f"{duration(worth_us)} {'end to end' if ranked.wall_saving_us else 'of GPU time'} ({share})"
+    if PYTHON_OVERHEAD in (ranked.finding.caveat or ""):
+        return f"at most {amount}, since recording Python frames slowed the host"
+    return f"about {amount}"
 
 
 def _coverage(case: Case) -> str:

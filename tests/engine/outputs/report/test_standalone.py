@@ -1,0 +1,38 @@
+from tracelens_mcp.engine.findings.ranking import rank_findings
+from tracelens_mcp.engine.outputs.report.standalone import standalone_report
+from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.synthetic import TraceBuilder, tensor
+
+
+def summary(job):
+    return standalone_report(rank_findings(job, Scope())).summary
+
+
+def host_bound(b):
+    for _ in range(40):
+        with b.op("aten::relu"):
+            b.work(100)
+            b.kernel("relu", 5)
+
+
+def test_a_host_saving_is_an_upper_bound_only_where_python_frames_were_recorded(opened):
+    plain, traced = TraceBuilder(), TraceBuilder()
+    host_bound(plain)
+    with traced.frame("train.py", 1, "main"):
+        host_bound(traced)
+
+    assert "worth about" in summary(opened(plain))
+    assert "worth at most" in summary(opened(traced))
+
+
+def test_larger_work_with_no_estimate_is_named_and_a_stray_op_does_not_set_the_precision(opened):
+    b = TraceBuilder()
+    host_bound(b)
+    with b.op("aten::add", tensor([64]), tensor([64])):
+        b.kernel("elementwise_add", 2)
+    b.graph_launch([("cutlass_gemm", 20_000)])
+
+    text = summary(opened(b))
+
+    assert "takes more time, 20.00 ms, but" in text
+    assert text.startswith("trace.json shows GPU work on ")
