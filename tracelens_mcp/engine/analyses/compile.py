@@ -8,7 +8,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.host_time import site_of
 from tracelens_mcp.engine.analyses.host_time.threads import time_of
 from tracelens_mcp.engine.results.compile import CompileRow, CompileTotals
-from tracelens_mcp.engine.text import NAME_WIDTH, shorten
+from tracelens_mcp.engine.text import NAME_WIDTH, shorten, shorten_frame
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
 from tracelens_mcp.engine.trace.compilation import compilation_rows
@@ -100,7 +100,7 @@ def compile_rows(view: View) -> list[CompileRow]:
                 time_us=int(view.durations[own].sum()) / 1000,
                 eager_us=int(view.durations[own & found.eager].sum()) / 1000,
                 after_graph_break=bool(found.resumed[members].any()),
-                source=source and shorten(source, NAME_WIDTH),
+                source=source and shorten_frame(source, NAME_WIDTH),
                 example_id=trace.host_id(example),
             )
         )

@@ -4,7 +4,6 @@ With each lane's summed gaps and durations taken out, its recurrence is a runnin
 whose sources are all known takes two array operations, for every scenario at once.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -50,7 +49,7 @@ def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Rep
             lead[row] = summed[row][source] + weights.lag + weights.duration - summed[row]
             lead[row, anchors] = weights.gap[anchors] - summed[row, anchors]
             work.append(_sum_by_run(graph, weights.work * counted))
-        _settle(lead, source, starts, stops)
+        _settle(lead, nodes.source, starts, stops)
         for times, host_work in zip(np.add(lead, summed, out=lead), work, strict=True):
             yield _outcome(graph, times, host_work, measured_work)
 
@@ -79,45 +78,59 @@ def _sum_by_run(graph: Graph, of_point: Floats | Ints) -> Floats:
     return np.bincount(graph.points.run, of_point, minlength=len(graph.program.run_start)).astype(np.float64)
 
 
-def _stretches(graph: Graph) -> tuple[list[int], list[int]]:
+def _stretches(graph: Graph) -> tuple[Ints, Ints]:
     """Ranges of nodes, each in one lane, in an order that settles every source before it is needed."""
     nodes, slots = graph.nodes, len(graph.program.view) + 1
     waiting = np.flatnonzero(nodes.source >= 0)
     waiting = waiting[nodes.lane[nodes.source[waiting]] >= len(graph.program.run_start)]
     needs = np.full(slots, NONE)
     np.maximum.at(needs, nodes.slot[waiting], nodes.slot[nodes.source[waiting]])
-    needed = np.maximum.accumulate(needs).data
+    needed = np.maximum.accumulate(needs)
+    each = np.arange(slots)
+    next_round = np.maximum(np.searchsorted(needed, each), each + 1).data
 
     # In a round, nothing waits for an event of the same round: the host goes first, then the streams in any order.
     opens, slot = np.zeros(slots, np.int64), 0
-    while (slot := bisect_left(needed, slot, slot + 1)) < slots:
+    while (slot := next_round[slot]) < slots:
         opens[slot] = 1
     round_of_node = np.where(nodes.slot >= 0, np.cumsum(opens)[nodes.slot], NONE)
     starts = np.flatnonzero(np.diff(round_of_node, prepend=NONE - 1))
     stops = np.append(starts[1:], len(nodes))
     order = np.flatnonzero(round_of_node[starts] >= 0)
     order = order[np.argsort(round_of_node[starts[order]], kind="stable")]
-    return starts[order].tolist(), stops[order].tolist()
+    return starts[order], stops[order]
 
 
-def _settle(lead: Floats, source: Ints, starts: list[int], stops: list[int]) -> None:
+def _settle(lead: Floats, source: Ints, starts: Ints, stops: Ints) -> None:
     """Turn each node's lead over its source into its lead over its lane's summed delays."""
     if lead.size < NODES_PER_ARRAY_STEP * len(starts):
-        for row in lead:
-            check_cancelled()
-            _settle_one_by_one(row, source, starts, stops)
+        sizes = stops - starts
+        order = np.arange(sizes.sum()) + np.repeat(stops - np.cumsum(sizes), sizes)
+        _settle_one_by_one(lead, order, source)
         return
-    for start, stop in zip(starts, stops, strict=True):
+    source = np.maximum(source, 0)
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         lead[:, start:stop] += lead.take(source[start:stop], axis=1)
         stretch = lead[:, start - 1 : stop]
         np.maximum.accumulate(stretch, axis=1, out=stretch)
 
 
-def _settle_one_by_one(row: Floats, source: Ints, starts: list[int], stops: list[int]) -> None:
-    lead, sources = row.data.cast("B").cast("d"), source.data
-    for start, stop in zip(starts, stops, strict=True):
-        best = lead[start - 1]
-        for node in range(start, stop):
-            if (own := lead[node] + lead[sources[node]]) > best:
-                best = own
-            lead[node] = best
+def _settle_one_by_one(lead: Floats, order: Ints, source: Ints) -> None:
+    """Nodes are renumbered in the order of settling, after the anchors, so that the loop only appends to a list.
+
+    One with no source has the lead of the node before it, and shares its number.
+    """
+    is_anchor = np.ones(lead.shape[1], np.bool_)
+    is_anchor[order] = False
+    anchors, order = np.flatnonzero(is_anchor), order[source[order] >= 0]
+    place = np.full(lead.shape[1], NONE)
+    place[np.append(anchors, order)] = np.arange(len(anchors) + len(order))
+    place = place[np.maximum.accumulate(np.where(place >= 0, np.arange(len(place)), 0))]
+    sources, befores = place[source[order]].data, place[order - 1].data
+    for row in lead:
+        check_cancelled()
+        settled: list[float] = row[anchors].tolist()
+        for own, awaited, before in zip(row[order].data, sources, befores, strict=True):
+            waited, queued = own + settled[awaited], settled[before]
+            settled.append(waited if waited > queued else queued)
+        row[:] = np.array(settled)[place]

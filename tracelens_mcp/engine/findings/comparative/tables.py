@@ -9,7 +9,7 @@ from tracelens_mcp.engine.findings.comparative.contest import Contest
 from tracelens_mcp.engine.findings.comparative.efficiency import limit_of_leaves
 from tracelens_mcp.engine.findings.comparative.gaps import Gap, summed_us
 from tracelens_mcp.engine.findings.finding import DataTable
-from tracelens_mcp.engine.text import KERNEL_WIDTH, milliseconds, number, shorten
+from tracelens_mcp.engine.text import KERNEL_WIDTH, milliseconds, number, shorten, shorten_frame
 
 MAX_ROWS = 10
 _KERNELS_NAMED = 3
@@ -52,7 +52,7 @@ def source_of(contest: Contest, items: list[Item]) -> str | None:
     """The source frame of the longest of these events."""
     view, events = contest.run.view, contest.run.events([leaf for _, leaf in items])
     source = owners.by_source(view).label(int(events[view.durations[events].argmax()])) if len(events) else None
-    return None if source in (None, owners.UNATTRIBUTED) else shorten(source or "", 120)
+    return None if source in (None, owners.UNATTRIBUTED) else shorten_frame(source or "", 120)
 
 
 def _by_shape(gap: Gap) -> Iterator[tuple[list[Item], list[Item]]]:

@@ -14,7 +14,7 @@ from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
 from tracelens_mcp.engine.findings.system.shared import metrics, of_total, overhead_caveat, saving_of, unclaimed_idle
-from tracelens_mcp.engine.text import duration, plural, shorten
+from tracelens_mcp.engine.text import duration, plural, shorten, shorten_frame
 
 ONE_GRAPH_SHARE = 0.8
 NAMED = 3
@@ -27,7 +27,7 @@ def graph_breaks(case: Case) -> Iterator[Finding]:
     if not (idle := waiting & time_between_graphs(view)):
         return
     time_us, resumed = idle.total / 1000, [row for row in compile_rows(view) if row.after_graph_break]
-    places = ", ".join(dict.fromkeys(shorten(row.source or f"region {row.name}") for row in resumed[:NAMED]))
+    places = ", ".join(dict.fromkeys(shorten_frame(row.source or f"region {row.name}") for row in resumed[:NAMED]))
     calls = sum(row.count for row in resumed)
     yield Finding(
         tier="system",
