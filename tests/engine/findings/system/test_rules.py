@@ -238,3 +238,15 @@ def test_tiny_copies_are_to_be_gathered_not_prefetched(examine):
     b.memcpy("HtoD", 512, 20)
     b.kernel("k", 100)
     assert "gather them in one copy" in examine(b)[0]["exposed_copies"].finding.action
+
+
+def test_the_shares_without_warm_up_leave_out_autotuning_kernels_too(examine):
+    b = TraceBuilder()
+    b.kernel("k", 100)
+    with b.op("_compile.compile_inner (dynamo_timed)"):
+        b.work(5000)
+        b.kernel("candidate", 3000)
+        b.work(9000)
+    b.kernel("k", 95)
+    [remark] = [remark for remark in examine(b)[1].remarks if remark.startswith("Without")]
+    assert "autotuning tried (3.00 ms), the total is 200.0 µs: 97.5% compute" in remark

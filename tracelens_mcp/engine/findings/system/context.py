@@ -1,12 +1,12 @@
 """What a reader must know about a run that claims no saving."""
 
-from tracelens_mcp.engine.analyses.compile import compile_totals
+from tracelens_mcp.engine.analyses.compile import compile_totals, launched_while_compiling
 from tracelens_mcp.engine.analyses.host_time import host_activity, site_during
 from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause, idle_notices
 from tracelens_mcp.engine.analyses.memory import memory_notices
 from tracelens_mcp.engine.analyses.recompute import recomputed
 from tracelens_mcp.engine.analyses.steps import behind_earlier_work, outside_span
-from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns
 from tracelens_mcp.engine.findings.finding import Case, Finding
 from tracelens_mcp.engine.text import duration, percent, plural
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -34,13 +34,16 @@ def note_context(case: Case) -> list[Finding]:
 def _shares_without_artefacts(view: View) -> str | None:
     parts = {cause: part.total / 1000 for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
     whole, left_out = breakdown_of(view), sum(parts.values())
-    rest = whole.total_us - left_out
+    autotuning_us = float(credited_ns(view)[view.computation & launched_while_compiling(view)].sum()) / 1000
+    rest = whole.total_us - left_out - autotuning_us
     if left_out <= DISTORTING_SHARE * whole.total_us or rest <= 0:
         return None
     listed = " and ".join(f"{_NAMES[cause]} ({duration(time_us)})" for cause, time_us in parts.items())
+    listed += f" and the kernels that autotuning tried ({duration(autotuning_us)})" if autotuning_us else ""
+    compute = percent(100 * (whole.computation_us - autotuning_us) / rest)
     exposed = f", {percent(100 * whole.exposed_comm_us / rest)} exposed communication" if whole.exposed_comm_us else ""
     return (
-        f"Without {listed}, the total is {duration(rest)}: {percent(100 * whole.computation_us / rest)} compute"
+        f"Without {listed}, the total is {duration(rest)}: {compute} compute"
         f"{exposed} and {percent(100 * (whole.idle_us - left_out) / rest)} idle."
     )
 

@@ -93,7 +93,8 @@ def blocking_syncs(case: Case) -> Iterator[Finding]:
         category=None,
         title="Blocking calls drain the GPU's queue",
         insight=f"The GPU is idle for {of_total(case, time_us)} because the host waits for it and then has nothing "
-        f"queued. Most follows {plural(worst.count, 'call')} of {worst.host}, which held the host for "
+        f"queued. Of that, {duration(min(worst.idle_us, time_us))} follows "
+        f"{plural(worst.count, 'call')} of {worst.host}, which held the host for "
         f"{duration(worst.time_us)}.",
         action=f"At {worst.host}: {_sync_action(worst)}"
         + (" Remove the other waits listed too: any one left drains the queue." if len(places) > 1 else ""),
