@@ -188,8 +188,7 @@ class OpenTrace:
     @staticmethod
     def _in_scope(view: View, chosen: Mask) -> list[Node]:
         host, rows = view.trace.host, np.flatnonzero(chosen)
-        during = view.host_time.overlap(host.start[rows], np.maximum(host.end[rows], host.start[rows] + 1)) > 0
-        return nodes(view.trace, rows[during | host.captured[rows]])
+        return nodes(view.trace, rows[view.reaches(rows) | host.captured[rows]])
 
 
 def _as_reference(reference: "OpenTrace | PathLike | None") -> dict[str, Any]:

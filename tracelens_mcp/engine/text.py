@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 EMPTY_CELL = "—"
 NAME_WIDTH = 140  # of a name in a row; `inspect` has it whole
 KERNEL_WIDTH = 75  # of a kernel's name in a finding's table
+SIZE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 _OPENS_TAG = re.compile(r"<(?=[A-Za-z/!?])")
@@ -81,7 +82,7 @@ def size(count: float | None) -> str:
     """Bytes in decimal units."""
     if count is None:
         return EMPTY_CELL
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, scale in SIZE_UNITS:
         if abs(count) >= scale:
             return f"{count / scale:.2f} {unit}"
     return f"{count:.0f} B"

@@ -69,7 +69,7 @@ def _family(view: View) -> str | None:
     for unit in units:
         times[unit.category.partition("_")[0]] += unit.time_ns
     total = sum(times.values()) or 1
-    has_attention_module = any("Attention" in view.trace.names[name] for name in _module_names(view))
+    has_attention_module = any("Attention" in name for name in view.trace.names_of(HostKind.MODULE))
     attention = times["sdpa"] + times["inferenceattention"] > 0 or has_attention_module
     if attention and times["gemm"] + times["moe"] > _TELLING_SHARE * total:
         if times["moe"] > _TELLING_SHARE * total:
@@ -82,17 +82,12 @@ def _family(view: View) -> str | None:
     return None
 
 
-def _module_names(view: View) -> list[int]:
-    names: list[int] = np.unique(view.trace.host.name[view.trace.layer(HostKind.MODULE).rows]).tolist()
-    return names
-
-
 def _mode(view: View) -> str | None:
     if any(view.trace.serving_steps()):
         return "serving"
     if view.gpu.backward.any() or any(unit.category.endswith("_bwd") for unit in workload_of(view).units):
         return "training"
-    owned = view.durations[(view.gpu.op >= 0) & (~view.gpu.in_graph | view.trace.joined_to_capture()[view.rows])].sum()
+    owned = view.durations[(view.gpu.op >= 0) & (~view.gpu.in_graph | view.gpu.joined)].sum()
     sees_autograd = view.trace.metadata.format == "pytorch" and owned > _DOMINANT_SHARE * view.durations.sum()
     return "inference" if sees_autograd else None
 

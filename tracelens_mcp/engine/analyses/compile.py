@@ -51,7 +51,7 @@ def compilation_of(view: View) -> Compilation:
     compiled |= named(trace.names, gpu.name, _INDUCTOR_KERNEL.match)
     rows = regions.rows[view.host_time.overlap(host.start[regions.rows], host.end[regions.rows]) > 0]
     rows = np.union1d(rows[~host.captured[rows]], region[region >= 0])
-    blind = gpu.in_graph & ~trace.joined_to_capture()[view.rows]
+    blind = gpu.in_graph & ~gpu.joined
     return Compilation(
         rows,
         regions.parent_of(rows) >= 0,

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
+from tracelens_mcp.engine.trace.columns import NONE, Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
@@ -54,6 +54,14 @@ class Trace:
 
     def gpu_name(self, row: int) -> str:
         return self.names[int(self.gpu.name[row])]
+
+    def names_of(self, kind: HostKind) -> list[str]:
+        """The distinct names of the spans of one kind."""
+        return [self.names[name] for name in np.unique(self.host.name[self.layer(kind).rows]).tolist()]
+
+    def thread_label(self, thread: int) -> str:
+        found = self.metadata.threads[thread]
+        return (found.name or found.tid).removeprefix("thread ")
 
     def host_args(self, row: int) -> Mapping[str, Any]:
         return self.blob(int(self.host.args[row]))
@@ -160,9 +168,6 @@ class Trace:
             "`capture`."
         )
         return [*self.metadata.notices, Notice("graph_without_capture", message)]
-
-    def joined_to_capture(self) -> Mask:
-        return self.gpu.joined
 
     @property
     def nbytes(self) -> int:

@@ -89,6 +89,11 @@ class View:
         spans = self.trace.steps.span[self.steps]
         return window & Intervals.union(self.trace.host.start[spans], self.trace.host.end[spans])
 
+    def reaches(self, host_rows: Ints) -> Mask:
+        """Which host spans touch this scope. One of no length counts at its instant."""
+        start, end = self.trace.host.start[host_rows], self.trace.host.end[host_rows]
+        return self.host_time.overlap(start, np.maximum(end, start + 1)) > 0
+
     def covered(self) -> Covered:
         return Covered(
             rank=self.trace.metadata.rank,

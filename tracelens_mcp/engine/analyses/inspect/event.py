@@ -84,7 +84,7 @@ def _host_fields(trace: Trace, row: int, work: Ints, limit: int) -> dict[str, An
         return {**fields, "warnings": [Notice("captured", message)]}
     return {
         **fields,
-        "thread": shorten(relatives.thread_label(trace, int(host.thread[row])), LABEL_WIDTH),
+        "thread": shorten(trace.thread_label(int(host.thread[row])), LABEL_WIDTH),
         "step": _step_number(trace, int(step_at(host, trace.steps, host.start[[row]])[0]))
         if len(trace.steps)
         else None,

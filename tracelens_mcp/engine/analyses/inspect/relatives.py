@@ -77,8 +77,3 @@ def backward_of(trace: Trace, row: int) -> Ints:
         if (made := np.isin(host.forward[nodes], makers)).any():
             return nodes[made]
     return nodes[:0]
-
-
-def thread_label(trace: Trace, thread: int) -> str:
-    found = trace.metadata.threads[thread]
-    return (found.name or found.tid).removeprefix("thread ")

@@ -17,7 +17,7 @@ from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.launches import ApiRow, SyncRow
 from tracelens_mcp.engine.text import NAME_WIDTH, shorten
 from tracelens_mcp.engine.trace.arrays import Groups
-from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
+from tracelens_mcp.engine.trace.columns import Ints, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
@@ -28,7 +28,7 @@ REAL_WAIT_NS = 100_000  # a call that waits for less GPU work than this found th
 def api_listing(view: View, page: Page = ALL_ROWS) -> Listing[ApiRow]:
     trace, host = view.trace, view.trace.host
     calls = trace.layer(HostKind.API).rows
-    calls = calls[_in_scope(view, calls) & ~host.captured[calls]]
+    calls = calls[view.reaches(calls) & ~host.captured[calls]]
     nested, time = ~np.isin(calls, api_rows(trace)), _time_ns(view, calls)
 
     def row(members: Ints) -> ApiRow:
@@ -50,7 +50,7 @@ def api_listing(view: View, page: Page = ALL_ROWS) -> Listing[ApiRow]:
 def sync_listing(view: View, page: Page = ALL_ROWS) -> Listing[SyncRow]:
     trace, host, waits = view.trace, view.trace.host, blocking_calls(view.trace)
     idle = idle_after_waits_ns(view)
-    chosen = _in_scope(view, waits.row) | (idle > 0)
+    chosen = view.reaches(waits.row) | (idle > 0)
     waits, idle = waits.take(chosen), idle[chosen]
     time = _time_ns(view, waits.row)
 
@@ -94,11 +94,6 @@ def idle_after_waits_ns(view: View) -> Ints:
     np.add.at(blamed, np.searchsorted(rows, calls), inside)
     np.add.at(blamed, np.searchsorted(rows, calls[cause]), idle.overlap(start, until) - inside)
     return blamed
-
-
-def _in_scope(view: View, rows: Ints) -> Mask:
-    host = view.trace.host
-    return view.host_time.overlap(host.start[rows], np.maximum(host.end[rows], host.start[rows] + 1)) > 0
 
 
 def _time_ns(view: View, rows: Ints) -> Ints:

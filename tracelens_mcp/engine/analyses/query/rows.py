@@ -8,7 +8,6 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.messages import Message
 from tracelens_mcp.engine.analyses.collectives.table import collectives_of
-from tracelens_mcp.engine.analyses.inspect.relatives import thread_label
 from tracelens_mcp.engine.analyses.owners import Labelling
 from tracelens_mcp.engine.analyses.query.transfer import Texts
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, lookup
@@ -104,7 +103,7 @@ def blobs(trace: Trace, indices: Ints) -> Texts:
 
 
 def threads(trace: Trace, indices: Ints) -> Texts:
-    return Texts([thread_label(trace, thread) for thread in range(len(trace.metadata.threads))], indices)
+    return Texts([trace.thread_label(thread) for thread in range(len(trace.metadata.threads))], indices)
 
 
 def step_numbers_at(trace: Trace, time: Ints) -> Ints:

@@ -21,14 +21,12 @@ from tracelens_mcp.engine.analyses.query.rows import (
 )
 from tracelens_mcp.engine.analyses.query.transfer import Kind, Texts, Values
 from tracelens_mcp.engine.analyses.roofline import roofline_row
+from tracelens_mcp.engine.analyses.steps.timing import times_of
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.operands import describe_operands
 from tracelens_mcp.engine.results.roofline import RooflineRow
 from tracelens_mcp.engine.trace.columns import NONE, Ints, lookup
-from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.steps import StepTimes, step_times
 from tracelens_mcp.engine.trace.tables import Direction, GpuKind, HostKind
-from tracelens_mcp.engine.trace.view import View
 
 EXAMPLES = (
     "SELECT name, count(*) AS n, median(duration_us) AS median_us FROM kernels GROUP BY ALL ORDER BY n DESC",
@@ -241,15 +239,10 @@ COSTS = SqlView[Costed](
 
 
 def _step_rows(source: Source) -> Chosen:
-    view, times = source.view, _step_times(source.view)
+    view, times = source.view, times_of(source.view)
     low, high = view.window
     chosen = (times.end > low) & (view.trace.host.start[view.trace.steps.span] < high)
     return Chosen(view, np.flatnonzero(chosen if view.steps is None else chosen & view.steps))
-
-
-@memoised
-def _step_times(view: View) -> StepTimes:
-    return step_times(view.trace.recording, view.device_id)
 
 
 def _step_host_time(rows: Chosen) -> Ints:
@@ -272,15 +265,15 @@ STEPS = SqlView(
     [
         Column("id", Kind.HOST_ID, "of its annotation", lambda r: r.view.trace.steps.span[r.rows]),
         Column("step", Kind.COUNT, "", lambda r: r.view.trace.steps.number[r.rows]),
-        Column("start_us", Kind.NANOSECONDS, "", lambda r: _step_times(r.view).start[r.rows]),
+        Column("start_us", Kind.NANOSECONDS, "", lambda r: times_of(r.view).start[r.rows]),
         Column(
             "duration_us",
             Kind.NANOSECONDS,
             "until its GPU work ends",
-            lambda r: (_step_times(r.view).end - _step_times(r.view).start)[r.rows],
+            lambda r: (times_of(r.view).end - times_of(r.view).start)[r.rows],
         ),
         Column("host_us", Kind.NANOSECONDS, "the annotation alone", _step_host_time),
-        Column("gpu_events", Kind.COUNT, "", lambda r: _step_times(r.view).events[r.rows]),
+        Column("gpu_events", Kind.COUNT, "", lambda r: times_of(r.view).events[r.rows]),
         _serving("phase", Kind.TEXT, "prefill, decode or mixed"),
         _serving("requests", Kind.COUNT, ""),
         _serving("tokens", Kind.COUNT, ""),

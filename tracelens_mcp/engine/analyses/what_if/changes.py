@@ -13,7 +13,7 @@ from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.what_if import Change
 from tracelens_mcp.engine.text import shorten
-from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
+from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.naming import module_class, named
 from tracelens_mcp.engine.trace.nesting import Layer
@@ -86,20 +86,15 @@ def _kernel(view: View, wanted: str) -> Selection:
 
 def _op(view: View, wanted: str) -> Selection:
     ops = owners.by_op(view)
-    present = [*ops.labels, *_names(view, HostKind.OP)]
+    present = [*ops.labels, *view.trace.names_of(HostKind.OP)]
     names = name_matches(wanted, present)
     return ops.where(names.__contains__) | _inside(view, HostKind.OP, names, view.gpu.op), present
 
 
 def _module(view: View, wanted: str) -> Selection:
-    present = _names(view, HostKind.MODULE)
+    present = view.trace.names_of(HostKind.MODULE)
     names = {name for name in present if module_class(name) == wanted} or name_matches(wanted, present)
     return _inside(view, HostKind.MODULE, names, view.gpu.module), [module_class(name) for name in present]
-
-
-def _names(view: View, kind: HostKind) -> list[str]:
-    trace = view.trace
-    return [trace.names[name] for name in np.unique(lookup(trace.host.name, trace.layer(kind).rows)).tolist()]
 
 
 def _inside(view: View, kind: HostKind, names: set[str], rows: Ints) -> Mask:

@@ -37,7 +37,7 @@ class CostedOps:
 def costed_ops(trace: Trace) -> CostedOps:
     gpu = trace.gpu
     # An op around a graph launch says nothing about the kernels in the graph.
-    owner = np.where(gpu.in_graph & (gpu.op < gpu.launch) & ~trace.joined_to_capture(), NONE, gpu.op)
+    owner = np.where(gpu.in_graph & (gpu.op < gpu.launch) & ~gpu.joined, NONE, gpu.op)
     op = _raised_to_wrappers(trace, owner)
     replay = np.where(lookup(trace.host.captured, op, False), gpu.launch, NONE)
     call = Groups.by(op, replay, np.where(op < 0, np.arange(len(gpu)), NONE)).of_row

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tracelens_mcp.engine.text import printable, shorten
+from tracelens_mcp.engine.text import SIZE_UNITS, printable, shorten
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,3 +55,8 @@ def label(name: str, width: int = 28) -> str:
 def time_unit(span_us: float) -> tuple[str, float]:
     """A unit for an axis this long, and how many microseconds it has."""
     return ("µs", 1.0) if span_us < 2_000 else ("ms", 1e3) if span_us < 5e6 else ("s", 1e6)
+
+
+def size_unit(largest_bytes: float) -> tuple[str, float]:
+    """A unit for values up to this, and how many bytes it has."""
+    return next((unit for unit in SIZE_UNITS if largest_bytes >= unit[1]), ("B", 1.0))

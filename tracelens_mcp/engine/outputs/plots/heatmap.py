@@ -6,7 +6,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
 from tracelens_mcp.engine.analyses.collectives.traffic import Traffic
-from tracelens_mcp.engine.outputs.plots.canvas import IDLE, png, time_unit
+from tracelens_mcp.engine.outputs.plots.canvas import IDLE, png, size_unit, time_unit
 from tracelens_mcp.engine.trace.columns import Floats, Ints
 
 if TYPE_CHECKING:
@@ -18,13 +18,9 @@ MAX_LABELLED = 12
 
 
 def traffic_png(traffic: Traffic) -> bytes:
-    unit, scale = next(
-        each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if traffic.bytes.max() >= each[1]
-    )
+    unit, scale = size_unit(traffic.bytes.max())
     title = f"All-to-all traffic in {unit} (the diagonal stays on its GPU)"
-    return _heat_map(
-        traffic.sender, traffic.receiver, traffic.bytes / (scale or 1), title, "sending rank", "receiving rank"
-    )
+    return _heat_map(traffic.sender, traffic.receiver, traffic.bytes / scale, title, "sending rank", "receiving rank")
 
 
 def waits_png(meetings: Meetings) -> bytes | None:

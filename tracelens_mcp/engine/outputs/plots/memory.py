@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracelens_mcp.engine.analyses.memory import MemoryCurve
-from tracelens_mcp.engine.outputs.plots.canvas import OTHER, PALETTE, png, time_unit
+from tracelens_mcp.engine.outputs.plots.canvas import OTHER, PALETTE, png, size_unit, time_unit
 from tracelens_mcp.engine.text import size
 from tracelens_mcp.engine.trace.columns import Ints
 
@@ -19,7 +19,7 @@ def memory_png(curve: MemoryCurve) -> bytes:
     unit, unit_us = time_unit(int(curve.time_ns[-1] - curve.time_ns[0]) / 1000)
     peak = int(np.argmax(curve.allocated_bytes))
     top = int(max(curve.allocated_bytes[peak], curve.reserved_bytes.max(), 1))
-    bytes_unit, scale = ("GB", 1e9) if top >= 1e9 else ("MB", 1e6)
+    bytes_unit, scale = size_unit(top)
     shown, time = _outline(curve), curve.time_ns / 1000 / unit_us
 
     def draw(axes: "Axes") -> None:

@@ -75,7 +75,7 @@ def _missing_options(case: Case) -> list[str]:
         (recorded.has_memory, "Memory use and its peak. Record with profile_memory=True."),
         (recorded.step_count > 1, "How steps vary. Record several, with a profiler schedule and prof.step()."),
         (
-            not view.gpu.in_graph.any() or view.trace.joined_to_capture().any(),
+            not view.gpu.in_graph.any() or view.trace.gpu.joined.any(),
             "Ops and shapes inside CUDA or HIP graphs. Profile the graph's capture too, and pass it as capture.",
         ),
     )

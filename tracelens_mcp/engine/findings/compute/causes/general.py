@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
+from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.findings.compute.causes import attention, gemm
 from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, fuse_it, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import duration, percent, plural, size
-from tracelens_mcp.engine.trace.intervals import Intervals
-from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.view import View
 
 _MOSTLY = 0.7
 
@@ -31,7 +29,7 @@ def math_attention(work: Work) -> Diagnosis | None:
 
 def beside_collectives(work: Work) -> Diagnosis | None:
     view = work.case.view
-    if not len(collectives := _collective_time(view)):
+    if not len(collectives := timeline_of(view).communication):
         return None
     shared_ns = collectives.overlap(view.gpu.start[work.events], view.gpu.end[work.events]).sum()
     share = float(shared_ns / max(view.durations[work.events].sum(), 1))
@@ -141,8 +139,3 @@ def no_roofline(work: Work, reason: str) -> Diagnosis:
         f"find out whether it is slow: {reason} Or measure it with the capture command in this finding's detail.",
         "A roofline needs the op's FLOPs and bytes, and the GPU's ceilings.",
     )
-
-
-@memoised
-def _collective_time(view: View) -> Intervals:
-    return Intervals.union(view.gpu.start[view.gpu.communication], view.gpu.end[view.gpu.communication])
