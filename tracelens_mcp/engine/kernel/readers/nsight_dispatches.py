@@ -64,7 +64,7 @@ def _add_details_row(sheet: Sheet, launch: Dispatch, record: dict[str, str]) -> 
     if rule := record.get("rule_name"):
         description = record.get("rule_description", "")
         launch.rules.append(NsightRule(rule, description, sheet.number(record.get("estimated_speedup"))))
-        _add_figures_of_rule(launch, description)
+        _add_figures_of_rule(sheet, launch, description)
         return
     label, unit = column_key(record.get("metric_name", "")), record.get("metric_unit", "")
     if label == "memory_throughput" and unit != "%":
@@ -76,15 +76,18 @@ def _add_details_row(sheet: Sheet, launch: Dispatch, record: dict[str, str]) -> 
     _add_metric(launch, name, sheet.number(record.get("metric_value")), unit)
 
 
-def _add_figures_of_rule(launch: Dispatch, description: str) -> None:
+def _add_figures_of_rule(sheet: Sheet, launch: Dispatch, description: str) -> None:
     """By default a details page gives stalls and wasted sectors only inside the text of its rules."""
     if (stall := _STALL_SENTENCE.search(description)) and (reason := names.reason_in_words(stall[2])):
-        cycles = stall[1].replace(",", ".") if re.fullmatch(r"\d+,\d", stall[1]) else stall[1].replace(",", "")
-        if re.fullmatch(r"\d{1,12}(\.\d+)?", cycles):
-            launch.values.setdefault(names.stall_metric(reason), float(cycles))
+        _add_if_new(launch, names.stall_metric(reason), sheet.number(stall[1]))
     if excess := _EXCESS_SECTORS.search(description):
-        launch.values.setdefault(names.EXCESS_SECTORS, float(excess[1]))
-        launch.values.setdefault(names.GLOBAL_SECTORS, float(excess[2]))
+        _add_if_new(launch, names.EXCESS_SECTORS, float(excess[1]))
+        _add_if_new(launch, names.GLOBAL_SECTORS, float(excess[2]))
+
+
+def _add_if_new(launch: Dispatch, name: str, value: float | None) -> None:
+    if value is not None:
+        launch.values.setdefault(name, value)
 
 
 def _add_metric(launch: Dispatch, name: str, value: float | None, unit: str) -> None:

@@ -26,7 +26,15 @@ _HEADER_WORD = re.compile(r"kernel.?name|source|agent.type|gpu.arch|sample.times
 _MAX_CANDIDATES = 200
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _GROUPING = re.compile(r"(?<=\d)[,'\u2019 \u00a0\u202f](?=\d{3}(?!\d))")
-_DECIMAL = re.compile(r"\d[\d., ]*?([.,])(\d{1,2}|\d{4,})([eE][-+]?\d+)?")
+_PROOFS = {
+    mark: re.compile(
+        rf"(?![1-9]\d{{0,2}}[{mark}]\d{{3}}$)\d+([{other}'\u2019 \u00a0\u202f]\d{{3}})*[{mark}]\d+([eE][-+]?\d+)?"
+        rf"|[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}"
+    )
+    for mark, other in ((".", ","), (",", "."))
+}
+_POINT_OF_EITHER_KIND = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_ROWS_OF_EVIDENCE, _ENOUGH_MARKS = 2000, 50
 _LONGEST = 64
 _LARGEST, _SMALLEST = 1e24, 1e-12  # keeps every ratio of two figures finite
 
@@ -71,19 +79,36 @@ class Sheet:
             return None
         if not text.isdecimal():
             text = text.partition(" (")[0].removesuffix("%").strip()  # ncu can list instances after the total
-            mark = _DECIMAL.fullmatch(text[:_LONGEST])
-            decimal_comma = mark[1] == "," if mark else self._decimal_comma and text.count(",") < 2
-            if decimal_comma or text.count(".") > 1:
+            if ("," in text or "." in text) and self._has_decimal_comma(text):
                 text = re.sub(r"\.(?=\d{3}(?!\d))", "", text).replace(",", ".")
             text = _GROUPING.sub("", text)
         return text if len(text) < _LONGEST and _NUMBER.fullmatch(text) and float(text) <= _LARGEST else None
 
+    def _has_decimal_comma(self, text: str) -> bool:
+        if mark := _decimal_mark(text) or self._usual_mark:
+            return mark == ","
+        if self.kind.startswith("nsight") and _POINT_OF_EITHER_KIND.fullmatch(text):
+            raise TraceLensError(
+                "corrupt_trace",
+                f"{self.path} has {text}, and no other number shows whether its point marks decimals or thousands. "
+                "Export it again with LC_ALL=C, and do not save it from a spreadsheet.",
+            )
+        return False
+
     @cached_property
-    def _decimal_comma(self) -> bool:
-        """ncu and spreadsheets follow the locale. Only a mark that cannot be grouping thousands is evidence."""
-        cells = itertools.chain.from_iterable(itertools.islice(self.rows(), 200))
-        marks = [found[1] for cell in cells if len(cell) < _LONGEST and (found := _DECIMAL.fullmatch(cell))]
-        return marks.count(",") > marks.count(".") or (not marks and self.delimiter == ";")
+    def _usual_mark(self) -> str | None:
+        """ncu and spreadsheets follow the locale, except in the compute capability and the host's address."""
+        records = itertools.islice(self.records(), _ROWS_OF_EVIDENCE)
+        cells = (cell for record in records for key, cell in record.items() if key not in ("cc", "host_name"))
+        marks = list(itertools.islice(filter(None, map(_decimal_mark, cells)), _ENOUGH_MARKS))
+        return max(".,", key=marks.count) if marks else "," if self.delimiter == ";" else None
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The decimal mark that a number proves, by using it or by grouping thousands with the other."""
+    if len(text) >= _LONGEST:
+        return None
+    return next((mark for mark, proof in _PROOFS.items() if proof.fullmatch(text)), None)
 
 
 def column_key(name: str) -> str:
