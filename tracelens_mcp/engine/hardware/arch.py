@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tracelens_mcp.engine.errors import nearest
+from tracelens_mcp.engine.results.base import Vendor
 from tracelens_mcp.engine.text import printable
 
 FORMAT_VERSION = 1
@@ -84,7 +85,7 @@ class Arch(_Section):
     format_version: Literal[1] = 1
     name: Annotated[Text, Field(max_length=80)]
     aliases: tuple[Text, ...] = ()
-    vendor: Annotated[Literal["amd", "nvidia"] | None, BeforeValidator(_lower_case)] = None
+    vendor: Annotated[Vendor | None, BeforeValidator(_lower_case)] = None
     gfx: Text | None = None
     compute_capability: Text | None = None
     """As torch.profiler records it, on AMD too."""

@@ -14,7 +14,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.hardware.catalog import load_arch, recognise
 from tracelens_mcp.engine.kernel.bundle import Bundle, open_bundle
-from tracelens_mcp.engine.kernel.capture_commands import Vendor, instruction_command
+from tracelens_mcp.engine.kernel.capture_commands import instruction_command
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, choose_dispatches, counted_dispatches, traced_dispatches
 from tracelens_mcp.engine.kernel.isa import matrix_dtype
 from tracelens_mcp.engine.kernel.pick import DEFAULT_PICK, Pick, not_among
@@ -22,6 +22,7 @@ from tracelens_mcp.engine.kernel.profiles import choose_profile, has_instruction
 from tracelens_mcp.engine.kernel.readers.devices import gpu_of, gpus_near
 from tracelens_mcp.engine.kernel.readers.documents import Count, read_optional
 from tracelens_mcp.engine.kernel.records import Dispatch, Launch, Profile
+from tracelens_mcp.engine.results.base import Vendor
 from tracelens_mcp.engine.results.capture import CaptureInfo
 from tracelens_mcp.engine.text import printable, shorten
 from tracelens_mcp.engine.trace.tables import Device

@@ -3,11 +3,9 @@
 import re
 import shlex
 from collections.abc import Sequence
-from typing import Literal
 
 from tracelens_mcp.engine.readers.kernel_names import without_descriptor
-
-Vendor = Literal["amd", "nvidia"]
+from tracelens_mcp.engine.results.base import Vendor
 
 PROGRAM = "YOUR_COMMAND"
 NCU_SOURCE_PAGE = "ncu --import capture.ncu-rep --page source --print-source cuda,sass --csv > source.csv"

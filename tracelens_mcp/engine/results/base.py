@@ -15,6 +15,7 @@ Micros = Annotated[float, AfterValidator(lambda value: round(value, 3) + 0.0)]
 Percent = Annotated[float, AfterValidator(lambda value: round(value, 2) + 0.0)]
 Rate = Annotated[float, AfterValidator(lambda value: float(f"{value:.5g}"))]
 
+Vendor = Literal["amd", "nvidia"]
 Confidence = Literal["high", "medium", "low"]
 Verdict = Literal["slower", "faster", "same"]
 

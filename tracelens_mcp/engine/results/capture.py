@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from tracelens_mcp.engine.results.base import Confidence, Model, Percent, Rate
+from tracelens_mcp.engine.results.base import Confidence, Model, Percent, Rate, Vendor
 
 CaptureKind = Literal["thread_trace", "pc_samples", "nsight_source", "nsight_metrics", "counters"]
 StallUnit = Literal["cycles", "samples", "cycles_per_issue"]
@@ -19,7 +19,7 @@ class Classed(Model):
 
 class CaptureInfo(Model):
     kind: CaptureKind
-    vendor: Literal["amd", "nvidia"]
+    vendor: Vendor
     kernel: str
     tag: str | None
     dispatch: int | None

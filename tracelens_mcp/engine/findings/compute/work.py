@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, Labelling, by_module, by_source
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of
 from tracelens_mcp.engine.findings.finding import Case
-from tracelens_mcp.engine.kernel.capture_commands import Vendor
+from tracelens_mcp.engine.results.base import Vendor
 from tracelens_mcp.engine.text import shorten
 from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
 from tracelens_mcp.engine.trace.naming import brief_kernel, named
 from tracelens_mcp.engine.trace.tables import GpuKind
 
-_VENDOR_BY_WARP_SIZE: dict[int | None, Vendor] = {64: "amd", 32: "nvidia"}
 _BIAS_FIRST = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
 
 
@@ -139,8 +139,7 @@ class Work:
 
     @property
     def vendor(self) -> Vendor | None:
-        arch, device = self.case.arch, self.case.view.device
-        return (arch.vendor if arch else None) or _VENDOR_BY_WARP_SIZE.get(device.warp_size if device else None)
+        return vendor_of(self.case.view, self.case.arch)
 
     @property
     def all_compute_units(self) -> str:

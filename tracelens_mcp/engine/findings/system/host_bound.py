@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracelens_mcp.engine.analyses.compile import compile_totals
+from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
 from tracelens_mcp.engine.analyses.launches.kernels import short_kernels
 from tracelens_mcp.engine.analyses.remedy import Remedy
@@ -47,7 +48,7 @@ def host_bound(case: Case) -> Iterator[Finding]:
         pattern = (
             f"in {plural(len(idle), 'gap')} of typically {duration(gap_us)}, against {duration(kernel_us)} a kernel"
         )
-        action = _launch_action(view, sites, _GRAPHS[case.arch.vendor if case.arch else None])
+        action = _launch_action(view, sites, _GRAPHS[vendor_of(view, case.arch)])
     yield Finding(
         tier="system",
         kind="host_bound",
