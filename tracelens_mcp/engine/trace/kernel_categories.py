@@ -6,6 +6,9 @@ from functools import lru_cache
 # Categories whose kernels can be limited by arithmetic, so that bytes alone do not judge them.
 MATRIX_CATEGORIES = ("gemm", "groupedgemm", "sdpa", "conv", "inferenceattention", "moe_fused", "moe_unfused")
 
+# ROCm runs some copies and memsets as kernels whose names start so.
+ROCM_COPY_KERNEL, ROCM_FILL_KERNEL = "__amd_rocclr_copyBuffer", "__amd_rocclr_fillBuffer"
+
 NAME_PREFIX = 1000  # what a kernel does is said early; the rest is template arguments
 
 _BACKWARD = re.compile(

@@ -1,5 +1,7 @@
 import pytest
 
+from benchmarks.writers.rocprof import write_csv
+from benchmarks.writers.run import T0, Kernel, Run
 from tests.engine.analyses.compare.runs import WEIGHT, call, codes, mm, record
 from tracelens_mcp.synthetic import tensor
 
@@ -79,3 +81,14 @@ def test_slower_kernels_behind_an_unchanged_host(warned):
         return program
 
     assert "idle_hides_change" in warned(paced(300), paced(100))
+
+
+def test_the_runtimes_copy_kernels_are_copies_in_either_format(ask, tmp_path):
+    times_us = {"__amd_rocclr_copyBuffer": 30, "__amd_rocclr_fillBufferAligned": 10}
+    reference = record(tmp_path / "torch.json", lambda b: [b.kernel(*each) for each in times_us.items()], gpu="MI300X")
+    (folder := tmp_path / "rocprof").mkdir()
+    copy, fill = times_us
+    write_csv(folder, Run([Kernel(copy, T0, T0 + 30_000, 1), Kernel(fill, T0 + 30_000, T0 + 40_000, 2)]))
+
+    rows = ask("compare", trace=folder, reference=reference, by="category").result.rows
+    assert [(row.name, row.time_us, row.reference_time_us) for row in rows if row.count] == [("memcpy", 40, 40)]

@@ -24,7 +24,12 @@ from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask
-from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES, category_of_kernel
+from tracelens_mcp.engine.trace.kernel_categories import (
+    MATRIX_CATEGORIES,
+    ROCM_COPY_KERNEL,
+    ROCM_FILL_KERNEL,
+    category_of_kernel,
+)
 from tracelens_mcp.engine.trace.launch_links import launches_without_work
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class
@@ -133,9 +138,11 @@ def _total_flops(units: list[Unit]) -> float | None:
 @memoised
 def _by_kernel_category(view: View) -> Labelling:
     def category(event: int) -> str:
-        if view.computation[event]:
-            return category_of_kernel(view.trace.names[int(view.gpu.name[event])])
-        return MEMCPY if view.copies[event] else COMMUNICATION
+        name = view.trace.names[int(view.gpu.name[event])]
+        # What rocprofv3 records as the runtime's kernels, torch.profiler records as copies.
+        if view.copies[event] or name.startswith((ROCM_COPY_KERNEL, ROCM_FILL_KERNEL)):
+            return MEMCPY
+        return category_of_kernel(name) if view.computation[event] else COMMUNICATION
 
     return Labelling.by([view.gpu.name, view.gpu.kind], category)
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from tracelens_mcp.engine.readers.pytorch.events import whole
 from tracelens_mcp.engine.trace.columns import NONE
+from tracelens_mcp.engine.trace.kernel_categories import ROCM_COPY_KERNEL, ROCM_FILL_KERNEL
 from tracelens_mcp.engine.trace.tables import Direction, GpuEvents, GpuKind, HostSpans
 
 # ROCm 7.1 files as kernels what the versions before and after it call copies and memsets.
 _MISFILED = {
     "MEMORY_COPY_": GpuKind.MEMCPY,
-    "__amd_rocclr_copyBuffer": GpuKind.MEMCPY,
-    "__amd_rocclr_fillBuffer": GpuKind.MEMSET,
+    ROCM_COPY_KERNEL: GpuKind.MEMCPY,
+    ROCM_FILL_KERNEL: GpuKind.MEMSET,
 }
 _ROUTE = re.compile(r"\b([HDAP])to([HDAP])\b|(H)(?:OST|ost)_?(?:TO|To)_?(D|H)|(D)(?:EVICE|evice)_?(?:TO|To)_?(D|H)")
 _DIRECTIONS = {

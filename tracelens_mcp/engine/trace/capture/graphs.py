@@ -10,6 +10,7 @@ import numpy as np
 
 from tracelens_mcp.engine.trace.capture.labels import Label, label_of_annotation
 from tracelens_mcp.engine.trace.columns import Ints, lookup
+from tracelens_mcp.engine.trace.kernel_categories import ROCM_COPY_KERNEL, ROCM_FILL_KERNEL
 from tracelens_mcp.engine.trace.launch_links import stream_captures
 from tracelens_mcp.engine.trace.naming import is_kernel_launch, named
 from tracelens_mcp.engine.trace.nesting import Layer
@@ -18,8 +19,8 @@ from tracelens_mcp.engine.trace.trace import Trace
 
 COPY, FILL = "<copy>", "<fill>"
 # Inside a graph, either runtime may run a copy or a memset as a kernel of its own.
-_COPY_KERNEL = re.compile(r"__amd_rocclr_copyBuffer|^memcpy\d+")
-_FILL_KERNEL = re.compile(r"__amd_rocclr_fillBuffer|^memset\d+")
+_COPY_KERNEL = re.compile(rf"{ROCM_COPY_KERNEL}|^memcpy\d+")
+_FILL_KERNEL = re.compile(rf"{ROCM_FILL_KERNEL}|^memset\d+")
 
 
 @dataclass(frozen=True)
