@@ -1,5 +1,7 @@
 import pytest
 
+from benchmarks.writers.rocprof import write_csv
+from benchmarks.writers.run import T0, Call, Kernel, Run
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.synthetic import TraceBuilder, tensor
 
@@ -17,6 +19,12 @@ def test_latency_has_one_term_for_each_kernel(launches):
     assert (result.api_us, result.queue_us, result.kernel_us) == (15, 95 + 105, 120)
     assert [(row.name, row.count, row.total_us) for row in result.rows] == [("b", 2, 230), ("a", 1, 105)]
     assert "shared_launches" in [notice.code for notice in result.warnings]
+
+
+def test_latency_is_unknown_where_no_kernel_has_its_launch(ask, tmp_path):
+    write_csv(tmp_path, Run([Kernel("k", T0 + 300, T0 + 900, 2)], calls=[Call("hipLaunchKernel", T0, T0 + 200, 1)]))
+    with pytest.raises(TraceLensError, match="not_available: No kernel in scope has its launch call"):
+        ask("launches", trace=tmp_path, view="latency")
 
 
 def test_api_calls_are_summed_by_name(launches):

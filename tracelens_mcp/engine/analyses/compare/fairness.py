@@ -40,6 +40,7 @@ def fairness_notices(pair: Pair) -> list[Notice]:
         *_steps(pair),
         *_workload(pair),
         *_setting(pair),
+        *_less_recorded(pair),
         *_outside_span(pair),
         *_carried_over(pair),
     ]
@@ -130,6 +131,16 @@ def _setting(pair: Pair) -> Iterator[Notice]:
         yield Notice("different_gpus", message)
     if ours.world_size and theirs.world_size and ours.world_size != theirs.world_size:
         yield Notice("different_world_size", f"The jobs have {ours.world_size} and {theirs.world_size} ranks.")
+
+
+def _less_recorded(pair: Pair) -> Iterator[Notice]:
+    ours, theirs = (side.facts for side in pair.sides)
+    only_ours = {notice.code for notice in ours.notices} - {notice.code for notice in theirs.notices}
+    if "copies_not_recorded" in only_ours:
+        yield Notice("less_recorded", "The trace's copies were not recorded, so it may look faster than it was.")
+    if "missing_ranks" in only_ours and ours.scope.rank != theirs.scope.rank:
+        ranks = f"its rank {ours.scope.rank} is set against the reference's rank {theirs.scope.rank}"
+        yield Notice("less_recorded", f"The trace lacks ranks, and {ranks}. Choose a rank that both have.")
 
 
 def gpu_name(side: Side) -> str | None:

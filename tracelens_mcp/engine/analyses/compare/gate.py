@@ -29,6 +29,8 @@ def judge(comparison: Comparison, limit_pct: float) -> Ruling:
         )
     change = f"The change is {comparison.total_delta_pct:+.2f}% against a limit of +{limit_pct:g}%"
     if comparison.total_delta_us <= limit_pct / 100 * comparison.reference_total_us:
+        if gap := next((notice for notice in comparison.warnings if notice.code == "less_recorded"), None):
+            raise TraceLensError("not_available", f"The gate cannot judge. {gap.message}")
         return Ruling(True, f"{change}.")
     if comparison.total_delta_us <= (noise_us := comparison.noise_us or 0):
         raise TraceLensError(

@@ -31,6 +31,12 @@ def launches(view: View, which: LaunchView = "latency", page: Page = ALL_ROWS) -
             f"The view {which} needs the host's CUDA or HIP calls, and this trace has none. Record them too "
             "(ProfilerActivity.CUDA, rocprofv3 --hip-trace, nsys -t cuda), or use view short_kernels or copies.",
         )
+    if which == "latency" and (view.gpu.kind == GpuKind.KERNEL).any() and not len(latencies_of(view)):
+        raise TraceLensError(
+            "not_available",
+            "No kernel in scope has its launch call in the trace, so launch latency is unknown. A rocprofv3 CSV set "
+            "that was recorded with HSA tracing needs its hsa_api_trace.csv. The view api has the host's calls.",
+        )
     listing = _LISTINGS[which](view, page)
     whole_ns = timeline_of(view).busy.total if which == "overlap" else int(view.durations.sum())
     return Launches(

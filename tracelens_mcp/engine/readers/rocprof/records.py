@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.readers.assembly import COPY_NAMES, NO_TIME, Assembly
 from tracelens_mcp.engine.readers.distinct import map_distinct
 from tracelens_mcp.engine.readers.enclosure import outermost_around
+from tracelens_mcp.engine.text import plural
 from tracelens_mcp.engine.trace.arrays import first_match
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup
+from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.tables import (
     Device,
     Direction,
@@ -138,7 +141,24 @@ class RocprofAssembly(Assembly):
 
     def finish(self) -> list[Recording]:
         is_hsa = np.array([name.startswith("hsa_") for name in self.names], np.bool_)
-        return self.recordings(lambda host, gpu: _on_a_gpu(_through_hsa(host, is_hsa[host.name], gpu)))
+        recordings = self.recordings(lambda host, gpu: _on_a_gpu(_through_hsa(host, is_hsa[host.name], gpu)))
+        return [_with_copy_notice(recording) for recording in recordings]
+
+
+def _with_copy_notice(recording: Recording) -> Recording:
+    """Copies are traced only on request, and a CSV set keeps them in a file of their own."""
+    host, gpu, metadata = recording.host, recording.gpu, recording.metadata
+    if not len(gpu) or (gpu.kind == GpuKind.MEMCPY).any():
+        return recording
+    calls = named(recording.names, host.name, lambda name: name.startswith("hipMemcpy"))
+    if not (bare := int(np.count_nonzero(~np.isin(host.correlation[calls], gpu.correlation)))):
+        return recording
+    message = (
+        f"The trace has {plural(bare, 'hipMemcpy call')} and no copies: copy time is missing, and may look like idle "
+        "time. Record with --memory-copy-trace, and keep a CSV set's memory_copy_trace.csv."
+    )
+    notices = (*metadata.notices, Notice("copies_not_recorded", message))
+    return replace(recording, metadata=replace(metadata, notices=notices))
 
 
 def _gpu_events(rows: Records, kind: GpuKind, device: Ints) -> GpuEvents:
