@@ -111,3 +111,11 @@ def test_a_baseline_is_no_trace_and_has_no_scope(ask, slower):
         ask("compare", trace=VERSION_1, reference=slower)
     with pytest.raises(TraceLensError, match="Leave out reference_step"):
         ask("compare", trace=slower, reference=VERSION_1, reference_step=1)
+
+
+def test_a_baseline_past_its_limit_is_refused_with_the_setting(ask, slower, tmp_path, monkeypatch):
+    copy = tmp_path / "baseline.json"
+    copy.write_bytes(VERSION_1.read_bytes())
+    monkeypatch.setenv("TRACELENS_MAX_BASELINE_BYTES", "100")
+    with pytest.raises(TraceLensError, match=r"too_large.*TRACELENS_MAX_BASELINE_BYTES"):
+        ask("compare", trace=slower, reference=copy)
