@@ -96,6 +96,11 @@ def plural(count: int, noun: str, nouns: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
+def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Such as "a, b and 3 more"."""
+    return separator.join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
 def cell(value: object) -> str:
     if value is None or value == "":
         return EMPTY_CELL

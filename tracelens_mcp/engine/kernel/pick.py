@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.errors import TraceLensError
-from tracelens_mcp.engine.text import as_recorded, shorten
+from tracelens_mcp.engine.text import as_recorded, first_few, shorten
 
 _LISTED = 8
 
@@ -47,6 +47,4 @@ def not_among(argument: str, given: object, choices: Iterable[object]) -> TraceL
 
 
 def listed(choices: Iterable[object]) -> str:
-    texts = [shorten(str(choice), 60) for choice in choices]
-    more = f" and {len(texts) - _LISTED} more" if len(texts) > _LISTED else ""
-    return "; ".join(texts[:_LISTED]) + more
+    return first_few([shorten(str(choice), 60) for choice in choices], _LISTED, "; ")

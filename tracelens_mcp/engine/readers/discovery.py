@@ -13,7 +13,7 @@ from tracelens_mcp.engine.readers import nsight, pytorch, rocprof, xplane
 from tracelens_mcp.engine.readers.foreign import advice_for, refusal
 from tracelens_mcp.engine.readers.format import Format, Input
 from tracelens_mcp.engine.readers.source import read_head
-from tracelens_mcp.engine.text import plural, printable
+from tracelens_mcp.engine.text import first_few, plural, printable
 from tracelens_mcp.engine.unchanged import while_unchanged
 
 FORMATS: tuple[Format, ...] = (*rocprof.FORMATS, xplane.FORMAT, nsight.FORMAT, pytorch.FORMAT)
@@ -195,5 +195,4 @@ def _jax_host(file: Path) -> tuple[Path, str]:
 
 
 def _names(inputs: Sequence[Input]) -> str:
-    shown = ", ".join(printable(one.files[0].name) for one in inputs[:4])
-    return shown + (f" and {len(inputs) - 4} more" if len(inputs) > 4 else "")
+    return first_few([printable(one.files[0].name) for one in inputs], 4)
