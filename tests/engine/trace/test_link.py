@@ -84,6 +84,15 @@ def test_the_launch_of_a_kernel_that_lost_its_id_is_not_said_to_lack_a_record(op
     assert codes(opened(b).trace()) == {"unlinked_events"}
 
 
+def test_a_file_cut_before_its_kernels_does_not_blame_the_profilers_settings(workspace, tmp_path):
+    op = '{"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": 5, "dur": 5}'
+    (tmp_path / "cut.json").write_text(f'{{"schemaVersion": 1, "traceEvents": [{op}, {op[:30]}')
+
+    messages = {notice.code: notice.message for notice in workspace.open(tmp_path / "cut.json").trace().notices()}
+
+    assert messages["no_gpu_work"].endswith("in the part that was cut off.")
+
+
 def test_a_launch_whose_kernel_was_dropped_is_counted(opened):
     b = TraceBuilder()
     b.kernel("kept", 10)

@@ -79,11 +79,12 @@ def launch_notices(recording: Recording) -> list[Notice]:
 
 def _no_gpu_work(recording: Recording) -> Notice:
     launches = len(launches_without_work(recording))
-    cause = (
-        f"It has {plural(launches, 'kernel launch call')}, so GPU tracing failed or dropped every record"
-        if launches
-        else "If the job uses a GPU, record again with GPU activity on (ProfilerActivity.CUDA, or kernel tracing)"
-    )
+    if any(notice.code == "truncated" for notice in recording.metadata.notices):
+        cause = "It may have been in the part that was cut off"
+    elif launches:
+        cause = f"It has {plural(launches, 'kernel launch call')}, so GPU tracing failed or dropped every record"
+    else:
+        cause = "If the job uses a GPU, record again with GPU activity on (ProfilerActivity.CUDA, or kernel tracing)"
     return Notice("no_gpu_work", f"The trace holds no GPU work, so all GPU times are 0. {cause}.")
 
 
