@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.engine.analyses.compare import runs
@@ -155,3 +157,14 @@ def test_recorded_pairs(ask, corpus, trace, reference, category):
     rows = ask("findings", trace=corpus / f"{trace}.json.gz", reference=corpus / f"{reference}.json.gz").result.rows
 
     assert rows[0].category == category
+
+
+def test_calls_whose_records_the_reference_lost_are_doubted(ask, tmp_path):
+    trace = record(tmp_path / "a.json", lambda builder: [mm(builder, 100) for _ in range(10)])
+    document = json.loads(trace.read_bytes())
+    document["traceEvents"].remove([event for event in document["traceEvents"] if event.get("cat") == "kernel"][-1])
+    (reference := tmp_path / "b.json").write_text(json.dumps(document), encoding="utf-8")
+
+    (finding,) = ask("findings", trace=trace, reference=reference).result.rows
+
+    assert "the reference has 1 launch call with no GPU record" in finding.caveat

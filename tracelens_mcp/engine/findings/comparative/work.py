@@ -46,11 +46,26 @@ def finding_of(contest: Contest, gap: Gap) -> Finding:
         resolution=f"{words.action} Then record again, and compare with the same reference.",
         remedy=Remedy(events, gap.reference_us / gap.time_us),
         events=events,
-        caveat=contest.unlike or (_OFFSET if gap.offset_by_gains else ceiling_caveat(gap)),
+        caveat=contest.unlike or _unrecorded_caveat(gap) or (_OFFSET if gap.offset_by_gains else ceiling_caveat(gap)),
         library=library_of(leading(gap.main.ours, lambda leaf: leaf.kernel) or "") if tier == "compute" else None,
         confidence=("high" if gap.main.place else "medium") if tier == "fusion" else None,
     )
     return with_straggler(contest, finding) if gap.category == COMMUNICATION else finding
+
+
+def _unrecorded_caveat(gap: Gap) -> str | None:
+    """Kernels that the reference's profiler lost look like kernels that the trace added."""
+    trace, reference = gap.pair.sides
+    ours, theirs = (sum(leaf.launches for _, leaf in items) for items in (gap.ours, gap.theirs))
+    lost = reference.facts.unrecorded_launches
+    if gap.cause not in ("new", "calls") or not 0 < trace.count(ours) - reference.count(theirs) <= reference.count(
+        lost
+    ):
+        return None
+    return (
+        f"This may be no change at all: the reference has {plural(lost, 'launch call')} with no GPU record, enough "
+        "for every extra call. Record it again, and synchronise before the profiler stops."
+    )
 
 
 def _tier(gap: Gap) -> Tier:
