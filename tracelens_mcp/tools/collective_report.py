@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
 
 _IDENTIFIERS = {"rank", "node", "step", "sender", "receiver", "last_rank", "straggler_rank"}  # written without commas
-_TOTALS = "Bytes and times are one rank's, summed over the count."
+_TOTALS = "Bytes and times are per rank (the mean, unless a rank is named), summed over the count."
 _WAITS = " wait_us is spent waiting for the last rank, and latency_us is the transfer. Skews are per call."
 
 

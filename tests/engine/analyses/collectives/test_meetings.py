@@ -90,4 +90,5 @@ def test_with_ranks_missing_only_sequence_numbers_pair(ask, tmp_path, metadata, 
     (row,) = result.rows
     assert (result.world_size, result.straggler_rank, row.count, row.busbw_gb_per_s) == (4, None, 3, None)
     assert row.min_busbw_gb_per_s == approx(bound, rel=0.01)  # 2 MB × 1.5 over rank 1's 1 ms, or rank 0's 5 ms
+    assert (row.rank, row.time_us) == (0, 3 * 5000)
     assert "missing_ranks" in codes(result)

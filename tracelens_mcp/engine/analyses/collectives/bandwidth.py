@@ -31,6 +31,12 @@ class CollectiveTable:
         self._meetings = meetings = study.meetings
         self._instances = instances = meetings.instances
         each = Groups.by(meetings.instance)
+        self._rank = np.full(len(each), np.iinfo(np.int64).max)
+        np.minimum.at(self._rank, meetings.instance[chosen], meetings.calls.rank[chosen])
+        # An unpaired row names one rank, so the other ranks that were found stay out of its times.
+        chosen = chosen & (
+            instances.complete[meetings.instance] | (meetings.calls.rank == self._rank[meetings.instance])
+        )
         self._chosen = each.sum(chosen)
         self._time, self._exposed, self._wait = (
             each.sum(values * chosen) / np.maximum(self._chosen, 1)
@@ -42,8 +48,6 @@ class CollectiveTable:
         self._largest = np.zeros(len(each), np.int64)
         np.maximum.at(self._largest, meetings.instance, meetings.bytes)
         self._uneven = (each.sum(meetings.of_kind({"all_to_allv"})) > 0) | (self._largest > self._bytes)
-        self._rank = np.full(len(each), np.iinfo(np.int64).max)
-        np.minimum.at(self._rank, meetings.instance[chosen], meetings.calls.rank[chosen])
 
     def rows(self, page: Page, by_size: bool) -> tuple[list[CollectiveRow], int]:
         meetings, instances = self._meetings, self._instances
