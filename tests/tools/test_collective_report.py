@@ -35,6 +35,13 @@ def test_waiting_is_told_from_transfer(ask, late_job):
     assert "straggler is rank 3" in answer.text
 
 
+def test_findings_name_the_truncated_rank_that_stops_the_pairing(ask, tmp_path):
+    file = sorted(jobs.job(tmp_path, jobs.data_parallel(3), 4).glob("*.json"))[1]
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+    warnings = ask("findings", trace=file.parent, rank=0).result.warnings
+    assert any("the file of rank 1 is truncated" in notice.message for notice in warnings)
+
+
 def test_a_group_across_nodes_has_no_known_peak(ask, late_job):
     (row,) = ask("collective_report", trace=late_job, gpus_per_node=2).result.rows
     assert (row.reach, row.link_gb_per_s, row.pct_of_link) == ("inter_node", None, None)

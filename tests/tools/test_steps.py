@@ -125,6 +125,14 @@ def test_the_spread_names_the_slowest_rank(ask, tmp_path):
     assert (spread.min_us, spread.median_us, spread.max_us, spread.slowest_rank) == (105, 205, 405, 1)
 
 
+def test_a_truncated_rank_is_left_out_of_the_spread(ask, tmp_path):
+    files = [training([us], rank=r, world_size=3).write(tmp_path / f"{r}.json") for r, us in enumerate((400, 100, 200))]
+    files[1].write_bytes(files[1].read_bytes()[:-200])
+    result = ask("steps", trace=tmp_path, all_ranks=True).result
+    assert (result.rows[0].spread.rank_count, result.rows[0].spread.min_computation_us) == (2, 200)
+    assert any("Rank 1 is not in the spread. The file is truncated" in notice.message for notice in result.warnings)
+
+
 def test_a_trace_without_steps_is_told_how_to_mark_them(steps):
     b = TraceBuilder()
     b.kernel("k", 10)

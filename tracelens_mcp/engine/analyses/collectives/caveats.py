@@ -84,9 +84,13 @@ def _unpaired(meetings: Meetings, count: int) -> Notice:
             "bandwidth is a lower bound. Pass the folder with every rank's trace."
         )
         return Notice("one_rank", message)
-    cause = (
-        "the recordings cover different calls, or the kernels do not say who takes part"
-        if meetings.has_every_rank
-        else f"only {len(meetings.surveys)} of {meetings.world_size} ranks are here, so the job has no named straggler"
-    )
+    cut = [rank for rank, survey in meetings.surveys.items() if any(n.code == "truncated" for n in survey.notices)]
+    if not meetings.has_every_rank:
+        cause = (
+            f"only {len(meetings.surveys)} of {meetings.world_size} ranks are here, so the job has no named straggler"
+        )
+    elif cut:
+        cause = f"the file of rank {shorten(runs(cut), 60)} is truncated"
+    else:
+        cause = "the recordings cover different calls, or the kernels do not say who takes part"
     return Notice("unpaired", f"{plural(count, 'kernel')} could not be paired with all their peers: {cause}.")

@@ -11,6 +11,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.steps import RankSpread
 from tracelens_mcp.engine.scope import Scope
+from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -27,7 +28,7 @@ def spread_over_ranks(job: Job, numbers: list[int]) -> tuple[dict[int, RankSprea
     notices = []
     for part, outcome in zip(job.parts, job.map_ranks(_step_times_us, tuple(numbers)), strict=True):
         if isinstance(outcome, TraceLensError):
-            notices.append(Notice("rank_left_out", f"Rank {part.rank} is not in the spread. {outcome}"))
+            notices.append(Notice("rank_left_out", f"Rank {part.rank} is not in the spread. {outcome.message}"))
             continue
         for number, times in outcome.items():
             found[number].append(_OnRank(part.rank, *times))
@@ -37,6 +38,10 @@ def spread_over_ranks(job: Job, numbers: list[int]) -> tuple[dict[int, RankSprea
 def _step_times_us(trace: Trace, numbers: tuple[int, ...]) -> dict[int, tuple[float, float]]:
     """Each step's duration and compute time."""
     view = View(trace, Scope())
+    # Such a rank would seem to compute less than its peers. A job on CPUs alone has no API calls.
+    codes = ("truncated", "no_gpu_work") if trace.has(HostKind.API) else ("truncated",)
+    if lost := next((notice for notice in view.notices if notice.code in codes), None):
+        raise TraceLensError("not_available", lost.message)
     times, steps = times_of(view), np.flatnonzero(np.isin(trace.steps.number, numbers))
     return {
         int(trace.steps.number[step]): (int(times.end[step] - times.start[step]) / 1000, compute / 1000)
