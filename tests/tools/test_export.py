@@ -133,3 +133,11 @@ def test_a_replay_has_the_ops_time_with_that_of_nested_ops(event, op, time_us, t
 def test_a_request_that_makes_no_sense_is_refused(kind, arguments, error, trace, ask, tmp_path):
     with pytest.raises(TraceLensError, match=error):
         export(ask, trace, kind, tmp_path / "out", **arguments)
+
+
+def test_the_arch_file_of_the_same_call_is_not_written_over(ask, trace, tmp_path):
+    arch = tmp_path / "mine.json"
+    arch.write_text('{"name": "Mine", "mem_bw_gbps": 1000, "max_achievable_tflops": {"matrix_fp32": 10}}')
+
+    with pytest.raises(TraceLensError, match="is an input"):
+        ask("export", trace=trace, format="baseline", arch=arch, output=arch, overwrite=True)

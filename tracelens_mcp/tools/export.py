@@ -9,7 +9,7 @@ from tracelens_mcp.engine.results.export import Detail, Export, ExportFormat, Sp
 from tracelens_mcp.engine.text import escape, plural, size
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.references import ReferenceArguments
-from tracelens_mcp.tools.framework.scoping import CostedArguments
+from tracelens_mcp.tools.framework.scoping import CostedArguments, arch_files
 
 _TABLES, _TRACES = ("xlsx", "csv"), ("perfetto", "steps")
 _ONLY_FOR = {"id": ("replay",), "split": ("steps",), "ranks": _TRACES, "detail": _TRACES, "reference": _TABLES}
@@ -38,7 +38,7 @@ def run(arguments: ExportArguments, workspace: Workspace) -> Export:
             raise TraceLensError("bad_argument", f"{name} is for format {' or '.join(formats)}. Leave it out.")
     if arguments.ranks is not None and arguments.rank is not None:
         raise TraceLensError("bad_argument", "Give rank or ranks, not both.")
-    inputs = arguments.job(workspace).files
+    inputs = arguments.job(workspace).files + arch_files(workspace, arguments.arch, arguments.reference_arch)
     return _EXPORTS[arguments.format](arguments, workspace, Destination(workspace.access, arguments.overwrite, inputs))
 
 
@@ -48,7 +48,7 @@ def _tables(arguments: ExportArguments, workspace: Workspace, destination: Desti
     arch, pair = arguments.given_arch(workspace), None
     if arguments.reference is not None:
         pair, inputs = arguments.pair(workspace, arch)
-        destination = Destination(workspace.access, arguments.overwrite, inputs)
+        destination = Destination(workspace.access, arguments.overwrite, destination.inputs + inputs)
     job, excel = arguments.job(workspace), arguments.format == "xlsx"
     return export_tables(
         job, arguments.scope, "xlsx" if excel else "csv", arguments.output, destination, arch=arch, pair=pair

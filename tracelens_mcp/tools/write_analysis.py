@@ -47,7 +47,6 @@ class WriteAnalysisArguments(ReferenceArguments, CostedArguments):
 
 
 def run(arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnalysis:
-    from tracelens_mcp.engine.kernel.bundle import is_bundle
     from tracelens_mcp.engine.loading.ids import is_id
 
     folder = workspace.access.writable(arguments.output_dir)
@@ -55,8 +54,13 @@ def run(arguments: WriteAnalysisArguments, workspace: Workspace) -> WrittenAnaly
         raise TraceLensError("bad_argument", f"{folder} is a file. output_dir is the folder to put analysis.md in.")
     with about("trace") if arguments.reference else contextlib.nullcontext():
         path = None if is_id(arguments.trace) else workspace.access.readable(arguments.trace)
-    if path and is_bundle(path, workspace.access):
-        return _on_kernel(path, folder, arguments, workspace)
+    if path:
+        workspace.expect(path)
+
+        from tracelens_mcp.engine.kernel.bundle import is_bundle
+
+        if is_bundle(path, workspace.access):
+            return _on_kernel(path, folder, arguments, workspace)
     return _on_trace(folder, arguments, workspace)
 
 

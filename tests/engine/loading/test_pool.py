@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import time
 from contextlib import closing
 
@@ -6,7 +7,7 @@ import psutil
 import pytest
 
 from tracelens_mcp.engine.loading.pool import Pool
-from tracelens_mcp.engine.progress import Cancelled, Watcher, watched_by
+from tracelens_mcp.engine.progress import Cancelled, Watcher, meanwhile, watched_by
 
 
 def test_a_process_that_dies_fails_its_own_call_and_not_the_next():
@@ -26,3 +27,14 @@ def test_cancelling_kills_the_process():
             pool.map(time.sleep, [(600,)], "sleeping")
 
         assert not psutil.pid_exists(pid)
+
+
+def test_a_process_started_early_takes_the_next_call_and_the_wait_is_used():
+    done = []
+    with closing(Pool()) as pool:
+        pool.start_early("wave")
+
+        with meanwhile(lambda: done.append("chore")):
+            pool.map(time.sleep, [(0.3,)], "sleeping")
+
+        assert (pool.map(pkgutil.resolve_name, [("sys:argv",)], "asking")[0][1:], done) == (["wave"], ["chore"])

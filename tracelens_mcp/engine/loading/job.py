@@ -137,7 +137,7 @@ def _load(part: Part, capture: Capture | None, store: Store, among_others: bool)
 def _apply_in_worker(
     function: Callable[..., T], arguments: tuple[Hashable, ...], part: Part, capture: Capture | None
 ) -> T:
-    trace = _load(part, capture, Store(in_worker=True), among_others=True)
+    trace = _load(part, capture, Store(), among_others=True)
     try:
         return function(trace, *arguments)
     finally:

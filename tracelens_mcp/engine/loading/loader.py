@@ -10,6 +10,7 @@ from tracelens_mcp.engine.loading.fingerprint import fingerprint
 from tracelens_mcp.engine.loading.ids import Identity, Ids, is_id
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.loading.parsing import Source
+from tracelens_mcp.engine.loading.pool import Pool
 from tracelens_mcp.engine.loading.ranks import Part, assign_ranks
 from tracelens_mcp.engine.loading.store import Store
 from tracelens_mcp.engine.readers.discovery import find_inputs
@@ -19,9 +20,9 @@ DAMAGED_FILES_NAMED = 5
 
 
 class Loader:
-    def __init__(self, access: Access, scheduler: str | None) -> None:
+    def __init__(self, access: Access, pool: Pool, scheduler: str | None) -> None:
         self.access = access
-        self.store = Store(scheduler)
+        self.store = Store(pool, scheduler)
         self._ids = Ids(self.store.cache.folder)
 
     def open(self, trace: str, capture: str | None) -> Job:

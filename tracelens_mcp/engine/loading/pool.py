@@ -24,13 +24,15 @@ T = TypeVar("T")
 POLL_S = 0.1
 IDLE_S = 5.0  # how long a process waits for another small task
 MAX_PROCESSES = 8
+HEAVY_INPUT_BYTES = 2 * 2**20
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
+        """It imports `modules` while it waits for its first call."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", worker.__name__],
+            [sys.executable, "-P", "-m", worker.__name__, *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -132,6 +134,13 @@ class Pool:
             finally:
                 stop.set()
                 self._retire(after_s=0 if heavy else IDLE_S)
+
+    def start_early(self, module: str) -> None:
+        """Have a process import `module` now, for a call that is about to come."""
+        with self._lock:
+            if not self._idle and not self._busy:
+                self._idle.append(_Process(module))
+        self._retire(after_s=IDLE_S)
 
     def close(self) -> None:
         self._retire(after_s=0)

@@ -15,7 +15,7 @@ from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.loading.cache import Cache
 from tracelens_mcp.engine.loading.cluster import Cluster
 from tracelens_mcp.engine.loading.parsing import Parsed, Source, parse
-from tracelens_mcp.engine.loading.pool import POLL_S, Inline, Pool
+from tracelens_mcp.engine.loading.pool import HEAVY_INPUT_BYTES, POLL_S, Inline, Pool
 from tracelens_mcp.engine.progress import check_cancelled
 from tracelens_mcp.engine.trace.summary import Summary
 from tracelens_mcp.engine.trace.tables import ProcessGroup, Recording
@@ -23,7 +23,6 @@ from tracelens_mcp.engine.trace.trace import Trace
 
 T = TypeVar("T")
 
-HEAVY_INPUT_BYTES = 2 * 2**20
 WORKING_SET_FACTOR = 3  # views and memoised analyses take about twice a trace's tables again
 MAX_RESIDENT_TRACES = 32
 MAX_UNCACHED_INPUTS = 4
@@ -35,9 +34,10 @@ WORKER_PRUNE_SHARE = 1 / 64  # pruning lists the whole cache, which after every 
 
 
 class Store:
-    def __init__(self, scheduler: str | None = None, *, in_worker: bool = False) -> None:
+    def __init__(self, pool: Pool | None = None, scheduler: str | None = None) -> None:
+        """Without a pool it works in this process, as a worker must."""
         self.cache = Cache()
-        self.pool = Inline() if in_worker else Pool()
+        self.pool = pool or Inline()
         self.cluster = Cluster(scheduler) if scheduler else None
         self._lock = threading.Lock()
         self._working: set[Hashable] = set()
@@ -46,7 +46,7 @@ class Store:
         self._uncached: OrderedDict[str, Parsed] = OrderedDict()
         self._summaries: OrderedDict[str, Parsed | TraceLensError] = OrderedDict()
         self._job_tables: OrderedDict[Hashable, Any] = OrderedDict()
-        self._in_worker = in_worker
+        self._in_worker = pool is None
         self._evicted_bytes = 0
 
     def parse_all(self, sources: Sequence[Source]) -> list[Parsed | TraceLensError]:
@@ -194,5 +194,5 @@ def _first_seen(group: ProcessGroup) -> ProcessGroup:
 
 def _summarise_in_worker(source: Source) -> Parsed | TraceLensError:
     """The tables stay in the worker's own cache."""
-    (outcome,) = Store(in_worker=True).parse_all([source])
+    (outcome,) = Store().parse_all([source])
     return Parsed(outcome.summaries, notice=outcome.notice) if isinstance(outcome, Parsed) else outcome

@@ -1,6 +1,7 @@
 """A parser process: runs pickled calls from its standard input, and ends the moment that closes."""
 
 import functools
+import importlib
 import os
 import pickle
 import queue
@@ -27,6 +28,8 @@ def main() -> None:
     os.dup2(2, 1)  # a stray print must not land among the replies
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
     sending = threading.Lock()
 
     def send(kind: str, payload: Any) -> None:

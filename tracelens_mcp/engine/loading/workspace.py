@@ -2,9 +2,11 @@
 
 import os
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracelens_mcp.engine.access import Access
+from tracelens_mcp.engine.loading.pool import HEAVY_INPUT_BYTES, Pool
 
 if TYPE_CHECKING:
     from tracelens_mcp.engine.loading.job import Job
@@ -17,8 +19,14 @@ class Workspace:
     def __init__(self, access: Access | None = None, scheduler: str | None = None) -> None:
         self.access = access or Access()
         self.scheduler = scheduler
+        self._pool = Pool()
         self._loader: Loader | None = None
         self._lock = threading.Lock()
+
+    def expect(self, path: Path) -> None:
+        """A large file is about to be the first one opened: let a parser start up while this process does."""
+        if self._loader is None and path.stat().st_size > HEAVY_INPUT_BYTES:
+            self._pool.start_early("tracelens_mcp.engine.loading.parsing")
 
     def open(self, trace: str | os.PathLike[str], capture: str | os.PathLike[str] | None = None) -> "Job":
         """`trace` is a file, a folder or an id. Files are checked on every call, so a change is never missed."""
@@ -26,10 +34,11 @@ class Workspace:
             if self._loader is None:
                 from tracelens_mcp.engine.loading.loader import Loader
 
-                self._loader = Loader(self.access, self.scheduler)
+                self._loader = Loader(self.access, self._pool, self.scheduler)
         return self._loader.open(os.fspath(trace), None if capture is None else os.fspath(capture))
 
     def close(self) -> None:
         """Stop the parser processes, and leave the cluster."""
+        self._pool.close()
         if self._loader:
             self._loader.store.close()

@@ -1,5 +1,6 @@
 """The arguments that say which trace, which part of it, and which GPU's peaks."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -67,6 +68,11 @@ class CostedArguments(ArchArguments, ScopedArguments):
     @property
     def scope(self) -> Scope:
         return Scope(self.rank, self.device, self.step, self.phase, self.start_us, self.end_us, self.context_tokens)
+
+
+def arch_files(workspace: Workspace, *names: str | None) -> tuple[Path, ...]:
+    """Those of the names that are files, which as inputs must not be written over."""
+    return tuple(workspace.access.readable(name) for name in names if name and name.lower().endswith(".json"))
 
 
 def named_arch(name: str | None, workspace: Workspace) -> "Arch | None":

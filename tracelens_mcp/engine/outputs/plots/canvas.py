@@ -27,7 +27,7 @@ def png(
     right: float = 0.97,
     width_inches: float = WIDTH_INCHES,
 ) -> bytes:
-    """Margins are fixed because matplotlib's automatic layout draws everything twice."""
+    """Margins and the title's place are fixed, because to find them matplotlib lays everything out twice."""
     with _drawing, warnings.catch_warnings():
         import matplotlib as mpl
         from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -36,7 +36,8 @@ def png(
         warnings.filterwarnings("ignore", "Glyph .* missing")
         with mpl.rc_context():
             mpl.rcdefaults()
-            mpl.rcParams.update({"font.size": 9, "text.parse_math": False, "axes.titlelocation": "left"})
+            mpl.rcParams.update({"font.size": 9, "text.parse_math": False})
+            mpl.rcParams.update({"axes.titlelocation": "left", "axes.titley": 1.0})
             figure = Figure(figsize=(width_inches, height_inches), dpi=DPI)
             bottom, top = 0.5 / height_inches, 1 - 0.38 / height_inches
             axes = figure.add_axes((left, bottom, right - left, top - bottom))
