@@ -34,7 +34,7 @@ analysis.get_gpu_kernel_breakdown(visualize=False)
 """
 WARM_CALLS = [
     *(("top_ops", {"by": by}) for by in ("op", "category", "shape", "kernel", "module", "source")),
-    *((tool, {}) for tool in ("timeline_breakdown", "roofline", "idle_gaps", "launches", "steps", "findings")),
+    *((tool, {}) for tool in ("timeline_breakdown", "roofline", "idle_gaps", "launches", "findings")),
 ]
 
 

@@ -106,7 +106,7 @@ def test_an_evicted_trace_or_view_is_freed_though_a_ranking_points_back_at_it(ca
 def test_a_damaged_entry_that_cannot_be_removed_is_passed_over(cache, tmp_path, monkeypatch):
     in_new_workspace(write(tmp_path / "t.json", 41))
     flip_a_byte(Cache().entries()[0].folder / "0.gpu.parquet")
-    monkeypatch.setattr(store, "Pool", Inline)
+    monkeypatch.setattr("tracelens_mcp.engine.loading.workspace.Pool", Inline)
     monkeypatch.setattr(Cache, "forget", lambda *_: None)
     monkeypatch.setattr(Cache, "write", Mock(side_effect=PermissionError))
 
@@ -118,7 +118,7 @@ def test_neither_a_damaged_rank_nor_a_full_disk_makes_each_call_parse_the_job_ag
     for rank in range(6):
         write(tmp_path / "job" / f"rank{rank}.json", 41)
     (tmp_path / "job" / "rank6.json").write_text('{"schemaVersion": 1, "traceEvents": []}')
-    monkeypatch.setattr(store, "Pool", Inline)
+    monkeypatch.setattr("tracelens_mcp.engine.loading.workspace.Pool", Inline)
     monkeypatch.setattr(store, "parse", parse := Mock(wraps=store.parse))
 
     with closing(Workspace()) as workspace:
