@@ -1,7 +1,7 @@
 // Drives the server with the TypeScript SDK, which checks every message and result against its own schemas.
 //
-//   npm install --prefix /tmp/mcp-client @modelcontextprotocol/sdk
-//   NODE_PATH=/tmp/mcp-client/node_modules node scripts/second_client.mjs .venv/bin/tracelens-mcp TRACE [BUNDLE]
+//   npm install --prefix ../mcp-client @modelcontextprotocol/sdk
+//   NODE_PATH=../mcp-client/node_modules node scripts/second_client.mjs .venv/bin/tracelens-mcp TRACE [BUNDLE]
 import assert from "node:assert/strict";
 import { mkdtempSync, rmSync } from "node:fs";
 import { createRequire } from "node:module";

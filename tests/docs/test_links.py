@@ -5,7 +5,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
-PENDING = {name for name in ("tools.md", "recording.md", "performance.md") if not (ROOT / "docs" / name).exists()}
 FENCED = re.compile(r"^ *```.*?^ *```", re.DOTALL | re.MULTILINE)
 
 
@@ -41,4 +40,4 @@ def test_a_missing_page_or_heading_is_found_and_code_is_passed_over(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_relative_link_leads_somewhere(page):
-    assert [link for link in dead_links(page) if Path(link.partition("#")[0]).name not in PENDING] == []
+    assert list(dead_links(page)) == []
