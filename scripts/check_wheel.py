@@ -19,7 +19,10 @@ def output_of(*words: object, cwd: Path) -> str:
 
 def check(label: str, program: list[object], home: Path) -> None:
     written = json.loads(output_of(*program, "analyze", SAMPLE, "-o", home / label, "--json", cwd=home))
-    if "H200 Standalone Analysis" not in Path(written["path"]).read_text(encoding="utf-8") or not written["findings"]:
+    if (
+        "H200-SXM Standalone Analysis" not in Path(written["path"]).read_text(encoding="utf-8")
+        or not written["findings"]
+    ):
         sys.exit(f"{label}: the report lacks the GPU's name or findings; is arch/ in the wheel?")
     output_of(*program, "skills", "install", "--dir", home / label / "skills", cwd=home)
     if len(list((home / label / "skills").glob("*/SKILL.md"))) != len(list((ROOT / "prompts").glob("*.md"))):
