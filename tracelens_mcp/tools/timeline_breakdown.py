@@ -1,8 +1,9 @@
 """The `timeline_breakdown` tool."""
 
+from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.results.timeline import PARTS, Breakdown, Spread, TimelineBreakdown
-from tracelens_mcp.engine.text import percent, table
+from tracelens_mcp.engine.text import escape, percent, table
 from tracelens_mcp.tools.framework.arguments import PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.scoping import ScopedArguments
@@ -11,12 +12,29 @@ from tracelens_mcp.tools.framework.scoping import ScopedArguments
 class TimelineArguments(PagedArguments, ScopedArguments):
     all_ranks: bool = False
     """Add a row per rank, and the spread."""
+    plot: bool = False
+    """Also draw time by category, and activity over time."""
 
 
 def run(arguments: TimelineArguments, workspace: Workspace) -> TimelineBreakdown:
     from tracelens_mcp.engine.analyses.timeline_breakdown import timeline_breakdown
 
-    return timeline_breakdown(arguments.job(workspace), arguments.scope, arguments.page, arguments.all_ranks)
+    result = timeline_breakdown(arguments.job(workspace), arguments.scope, arguments.page, arguments.all_ranks)
+    if arguments.plot:
+        _draw(arguments, workspace, result)
+    return result
+
+
+def _draw(arguments: TimelineArguments, workspace: Workspace, result: TimelineBreakdown) -> None:
+    from tracelens_mcp.engine.outputs.plots.breakdown import breakdown_png
+    from tracelens_mcp.engine.outputs.plots.saving import save_picture
+    from tracelens_mcp.engine.outputs.plots.timeline import timeline_png
+
+    if len(view := arguments.view(workspace)):
+        result.picture = save_picture("breakdown", breakdown_png(view), result.warnings)
+        result.strip_picture = result.picture and save_picture("timeline", timeline_png(view), result.warnings)
+    else:
+        result.warnings.append(Notice("nothing_to_plot", "There is no GPU work to draw."))
 
 
 def render(result: TimelineBreakdown) -> str:
@@ -30,6 +48,7 @@ def render(result: TimelineBreakdown) -> str:
     if result.rows:
         rows = ((row.rank, row.device, *(getattr(row, name) for name in PARTS)) for row in result.rows)
         parts.append(table(["rank", "device", *PARTS], rows))
+    parts += [f"Picture: {escape(path)}" for path in result.pictures()]
     return "\n\n".join(parts)
 
 

@@ -35,8 +35,10 @@ class Ranked:
     priority: int
     """Within its tier, from 1."""
     wall_saving_us: float | None
+    held_back: str | None
+    """What must be fixed too, where much of the saving is lost end to end."""
     caveat: str | None
-    """The finding's own, and what must be fixed before it."""
+    """The finding's own, after what holds it back."""
 
     @property
     def id(self) -> str:
@@ -82,7 +84,11 @@ def rank(case: Case, findings: Iterable[Finding]) -> Ranking:
     for finding in ordered:
         in_tier[finding.tier] += 1
         priorities[finding] = in_tier[finding.tier]
-    ranked = [Ranked(each, priorities[each], wall.get(each), _caveat(case, each, wall, priorities)) for each in ordered]
+    ranked = []
+    for finding in ordered:
+        held_back = _held_back(finding, wall, priorities)
+        caveat = _caveat(case, finding, wall[finding], held_back) if held_back else finding.caveat
+        ranked.append(Ranked(finding, priorities[finding], wall.get(finding), held_back, caveat))
     return Ranking(case, ranked, totals[-1] if totals else None)
 
 
@@ -102,19 +108,21 @@ def _examine(case: Case) -> Iterator[Finding]:
                 yield finding
 
 
-def _caveat(case: Case, finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
+def _held_back(finding: Finding, wall: dict[Finding, float], priorities: dict[Finding, int]) -> str | None:
     if finding not in wall or not finding.saving or wall[finding] >= HELD_BACK_SHARE * finding.saving.mid_us:
-        return finding.caveat
+        return None
     blocked = wall[finding] < BLOCKED_SHARE * finding.saving.mid_us
     # What else sets the pace is a system problem: the host, the input or the network.
     others = [other for other in wall if other.tier == "system" and other is not finding]
     blocker = max(others, key=wall.__getitem__, default=None)
-    if blocker and (not blocked or wall[blocker] > wall[finding]):
-        named = f"{finding_id(blocker, priorities[blocker])} ({blocker.kind.replace('_', ' ')})"
-        advice = f"fix {named} first" if blocked else f"other work then sets the pace, so fix {named} as well"
-    else:
-        advice = "the host or another stream then sets the pace; what_if with this finding shows which"
-    limited = f"Alone, this saves {duration(wall[finding])} end to end: {advice}."
+    if not blocker or (blocked and wall[blocker] <= wall[finding]):
+        return "the host or another stream then sets the pace; what_if with this finding shows which"
+    named = f"{finding_id(blocker, priorities[blocker])} ({blocker.kind.replace('_', ' ')})"
+    return f"fix {named} first" if blocked else f"other work then sets the pace, so fix {named} as well"
+
+
+def _caveat(case: Case, finding: Finding, wall_us: float, held_back: str) -> str:
+    limited = f"Alone, this saves {duration(wall_us) if wall_us >= 0.05 else 'nothing'} end to end: {held_back}."
     if finding.tier != "system" and slowed_by_profiler(case.view):
         limited += " Recording Python frames slowed the host, so more may remain without the profiler."
     return f"{limited} {finding.caveat}" if finding.caveat else limited

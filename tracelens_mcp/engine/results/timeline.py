@@ -1,6 +1,6 @@
 """Where a device's time went."""
 
-from tracelens_mcp.engine.results.base import Micros, Model, Paged
+from tracelens_mcp.engine.results.base import Micros, Model, Paged, Pictured
 from tracelens_mcp.engine.results.scope import Scoped
 
 PARTS = ("total_us", "computation_us", "exposed_comm_us", "exposed_memcpy_us", "idle_us")
@@ -41,8 +41,13 @@ class Spread(Model):
     max_rank: int | None
 
 
-class TimelineBreakdown(Breakdown, Scoped, Paged[DeviceBreakdown]):
+class TimelineBreakdown(Breakdown, Scoped, Pictured, Paged[DeviceBreakdown]):
     """The figures are the scope's. There is a row per GPU where there are several."""
 
     spread: list[Spread] | None = None
     """With `all_ranks`, which also gives a row for each GPU of each rank."""
+    strip_picture: str | None = None
+    """With `plot`: activity over time, beside `picture`'s time by category."""
+
+    def pictures(self) -> list[str]:
+        return [path for path in (self.picture, self.strip_picture) if path]

@@ -36,3 +36,14 @@ def test_larger_work_with_no_estimate_is_named_and_a_stray_op_does_not_set_the_p
 
     assert "takes more time, 20.00 ms, but" in text
     assert text.startswith("trace.json shows GPU work on ")
+
+
+def test_the_summary_names_what_holds_the_first_fix_back(opened):
+    """Each 100 µs GEMM could take under 10, but the host launches only one every 70 µs."""
+    b = TraceBuilder(launch_us=1)
+    for _ in range(20):
+        with b.op("aten::mm", tensor([1024, 1024], "bf16"), tensor([1024, 1024], "bf16")):
+            b.work(69)
+            b.kernel("gemm", 100)
+
+    assert "saving remains: the host or another stream then sets the pace" in summary(opened(b))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tracelens_mcp.engine.analyses.category_times import compute_categories
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.outputs.plots import canvas
@@ -18,16 +19,23 @@ def category_colours(view: View) -> dict[str, str]:
     return dict(zip((each.category for each in compute_categories(view)), canvas.PALETTE, strict=False))
 
 
-def breakdown_png(view: View) -> bytes:
+def breakdown_parts(view: View) -> list[tuple[str, float, str]]:
+    """Each bar's name, time and colour, shortest first. Idle time that is no fault of the workload stands apart."""
     whole, colours, categories = breakdown_of(view), category_colours(view), compute_categories(view)
     parts = [(display_name(each.category), each.time_us, colours[each.category]) for each in categories[: len(colours)]]
+    excused = {cause: part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    parts += [(f"idle: {cause.replace('_', ' ')}", time / 1000, canvas.IDLE) for cause, time in excused.items()]
     parts += [
         ("remaining kernels", sum(each.time_us for each in categories[len(colours) :]), canvas.OTHER),
         ("exposed communication", whole.exposed_comm_us, canvas.COMMUNICATION),
         ("exposed copies", whole.exposed_memcpy_us, canvas.COPIES),
-        ("idle", whole.idle_us, canvas.IDLE),
+        ("other idle" if excused else "idle", round(whole.idle_us - sum(excused.values()) / 1000, 3), canvas.IDLE),
     ]
-    parts = sorted((part for part in parts if part[1] > 0), key=lambda part: part[1])
+    return sorted((part for part in parts if part[1] > 0), key=lambda part: part[1])
+
+
+def breakdown_png(view: View) -> bytes:
+    whole, parts = breakdown_of(view), breakdown_parts(view)
     unit, scale = canvas.time_unit(whole.total_us)
 
     def draw(axes: "Axes") -> None:
@@ -35,7 +43,7 @@ def breakdown_png(view: View) -> bytes:
         bars = axes.barh(range(len(parts)), [time / scale for time in times], color=[colour for *_, colour in parts])
         axes.set_yticks(range(len(parts)), [canvas.label(name) for name, *_ in parts])
         axes.bar_label(bars, [f"{duration(time)} ({percent(whole.share_pct(time))})" for time in times], padding=4)
-        axes.set_xlim(0, 1.25 * max(times, default=scale) / scale)
+        axes.set_xlim(0, 1.3 * max(times, default=scale) / scale)
         axes.set_xlabel(unit)
         axes.set_title(f"Where the GPU's {duration(whole.total_us)} went" if parts else "No GPU time was recorded")
 

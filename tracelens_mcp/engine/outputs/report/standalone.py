@@ -9,7 +9,7 @@ from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.analyses.top_ops import top_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import SCORE_FLOOR_PCT, Case, Saving
-from tracelens_mcp.engine.findings.ranking import HELD_BACK_SHARE, TOP_FIXES, Ranked, Ranking
+from tracelens_mcp.engine.findings.ranking import TOP_FIXES, Ranked, Ranking
 from tracelens_mcp.engine.outputs.report import appendix
 from tracelens_mcp.engine.outputs.report.cards import score
 from tracelens_mcp.engine.outputs.report.document import Report
@@ -150,12 +150,11 @@ def verdict(ranking: Ranking) -> str:
     first = max(scored, key=lambda ranked: ranked.wall_saving_us or 0)
     worth_us = first.wall_saving_us or (first.finding.saving.mid_us if first.finding.saving else 0)
     sentence = f"Start with {first.id} ({first.finding.title}), worth {_worth(case, first, worth_us)}."
+    if first.held_back and (saving := first.finding.saving):
+        sentence += f" Not all of its {duration(saving.mid_us)} saving remains: {first.held_back}."
     if len(scored) > 1 and (after_us := ranking.top_fixes_total_us) is not None:
         fixes = "three" if len(scored) >= TOP_FIXES else "two"
         sentence += f" With the top {fixes} fixes together, a replay of the run predicts {duration(after_us)}."
-    saving = first.finding.saving
-    if saving and worth_us < HELD_BACK_SHARE * saving.mid_us and first.finding.tier != "system":
-        sentence += f" {first.id} removes {duration(saving.mid_us)} of kernel time; its caveat says why less remains."
     unscored = next((ranked for ranked in ranking.findings if not ranked.finding.saving), None)
     if unscored and unscored.finding.time_us > first.finding.time_us:
         sentence += (
