@@ -92,6 +92,18 @@ def model_for(call: OpCall) -> CostModel | None:
     return _named_model(call.name)
 
 
+def model_named(name: str) -> CostModel | None:
+    """The model of an op with this name, unless it has one of `telling_arguments`."""
+    _load_all()
+    return _named_model(name)
+
+
+def telling_arguments() -> list[str]:
+    """The keys of a blob that choose a model."""
+    _load_all()
+    return list(_by_argument)
+
+
 def depends_on_step(call: OpCall) -> bool:
     """Whether equal calls can cost differently in different serving steps."""
     model = model_for(call)
