@@ -26,7 +26,7 @@ def compute_categories(view: View) -> list[CategoryTime]:
     labels = workload.categories.labels
     times = np.bincount(workload.categories.of_event, credited_ns(view), len(labels))
     found = [
-        CategoryTime(category, time / 1000, sum(unit.category == category for unit in workload.units))
+        CategoryTime(category, time / 1000, int(workload.category.where(category.__eq__).sum()))
         for category, time in zip(labels, times.tolist(), strict=True)
         if category not in (COMMUNICATION, MEMCPY)
     ]

@@ -1,14 +1,18 @@
 """The roofline of one call: the longer of its arithmetic and its memory traffic, each at the GPU's ceiling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.roofline import Bound
+from tracelens_mcp.engine.trace.columns import Floats, Mask
 
 
 @dataclass(frozen=True)
-class Limit:
+class LeastTime:
     """The least time that one call can take."""
 
     time_ns: float
@@ -18,7 +22,7 @@ class Limit:
     peak_time_ns: float | None
 
 
-def limit_of(cost: Cost | None, arch: Arch | None) -> Limit | None:
+def limit_of(cost: Cost | None, arch: Arch | None) -> LeastTime | None:
     """None without a cost, a GPU model, or a ceiling for the op's math."""
     if cost is None or arch is None:
         return None
@@ -28,6 +32,33 @@ def limit_of(cost: Cost | None, arch: Arch | None) -> Limit | None:
     memory_ns = cost.bytes / arch.bandwidth_gb_per_s
     if cost.flops and ceiling and (compute_ns := cost.flops / ceiling.tflops / 1000) >= memory_ns:
         peak_ns = cost.flops / ceiling.peak_tflops / 1000 if ceiling.peak_tflops else None
-        return Limit(compute_ns, "compute", f"{ceiling.tflops:g} TFLOPS", peak_ns)
+        return LeastTime(compute_ns, "compute", f"{ceiling.tflops:g} TFLOPS", peak_ns)
     peak_ns = cost.bytes / arch.peak_bandwidth_gb_per_s if arch.peak_bandwidth_gb_per_s else None
-    return Limit(memory_ns, "memory", f"{arch.bandwidth_gb_per_s / 1000:g} TB/s", peak_ns)
+    return LeastTime(memory_ns, "memory", f"{arch.bandwidth_gb_per_s / 1000:g} TB/s", peak_ns)
+
+
+@dataclass(frozen=True, eq=False)
+class LeastTimes:
+    """`LeastTime` for many costs, with NaN for None."""
+
+    time_ns: Floats
+    is_memory_bound: Mask
+    peak_time_ns: Floats
+
+
+def limits_of(costs: Sequence[Cost | None], arch: Arch | None) -> LeastTimes:
+    """What `limit_of` gives for each, to the last bit."""
+    if arch is None:
+        unknown = np.full(len(costs), np.nan)
+        return LeastTimes(unknown, np.zeros(len(costs), np.bool_), unknown)
+    flops = np.array([cost.flops or 0 if cost else 0 for cost in costs], np.float64)
+    moved = np.array([cost.bytes if cost else np.nan for cost in costs], np.float64)
+    maths = np.array([cost and cost.math for cost in costs], object)
+    rate, peak_rate = np.full((2, len(costs)), np.nan)
+    for math in set(maths.tolist()):
+        if math and (ceiling := arch.ceiling(math)):
+            rate[maths == math], peak_rate[maths == math] = ceiling.tflops, ceiling.peak_tflops or np.nan
+    compute_ns, memory_ns = np.where(flops > 0, flops / rate / 1000, -1), moved / arch.bandwidth_gb_per_s
+    is_memory_bound, time_ns = compute_ns < memory_ns, np.maximum(compute_ns, memory_ns)
+    peak_ns = np.where(is_memory_bound, moved / (arch.peak_bandwidth_gb_per_s or np.nan), flops / peak_rate / 1000)
+    return LeastTimes(time_ns, is_memory_bound, np.where(np.isnan(time_ns), np.nan, peak_ns))

@@ -1,6 +1,6 @@
 """Who owns each GPU event, and the ways of grouping events. Every event is in exactly one group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class
-from tracelens_mcp.engine.trace.tables import HostKind, Interner
+from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -19,7 +19,7 @@ MODULE_LEVELS = 3
 
 @dataclass(frozen=True, eq=False)
 class Labelling:
-    """A label for each event of a view."""
+    """A label for each event of a view, or for each row of another table."""
 
     labels: list[str]
     of_event: Ints
@@ -28,12 +28,21 @@ class Labelling:
     @classmethod
     def by(cls, keys: Sequence[Ints | Mask], label_of: Callable[[int], str]) -> "Labelling":
         """`label_of(event)` is called once for each distinct combination of keys."""
-        groups, labels = Groups.by(*keys), Interner[str]()
-        codes = np.array([labels[label_of(event)] for event in groups.first.tolist()], np.int64)
-        return cls(list(labels), codes[groups.of_row])
+        groups = Groups.by(*keys)
+        return cls.of(map(label_of, groups.first.tolist())).take(groups.of_row)
+
+    @classmethod
+    def of(cls, each: Iterable[str]) -> "Labelling":
+        """Labels are numbered in the order first seen."""
+        labels: dict[str, int] = {}
+        codes = np.array([labels.setdefault(label, len(labels)) for label in each], np.int64)
+        return cls(list(labels), codes)
+
+    def take(self, events: Ints) -> "Labelling":
+        return Labelling(self.labels, self.of_event[events])
 
     def label(self, event: int) -> str:
-        return self.labels[int(self.of_event[event])]
+        return self.labels[self.of_event.item(event)]
 
     def where(self, test: Callable[[str], object]) -> Mask:
         return np.array([bool(test(label)) for label in self.labels], np.bool_)[self.of_event]
@@ -81,24 +90,31 @@ def by_source(view: View) -> Labelling:
 @memoised
 def by_annotation(view: View) -> Labelling:
     """All of torch.profiler's steps share one label."""
-    named = _by_name(view.trace, lookup(view.trace.host.name, view.gpu.annotation))
-    return Labelling.by([named.of_event], lambda event: _without_step_number(named.label(event)))
+    return _by_name(view.trace, lookup(view.trace.host.name, view.gpu.annotation), _without_step_number)
 
 
 @memoised
 def by_module(view: View) -> Labelling:
     """By the classes of the innermost modules, so that a layer's repeats fall together."""
-    trace, layer = view.trace, view.trace.layer(HostKind.MODULE)
+    classes, layer = module_classes(view.trace), view.trace.layer(HostKind.MODULE)
     levels = [view.gpu.module]
     for _ in range(MODULE_LEVELS - 1):
         levels.append(layer.parent_of(levels[-1]))
-    names = [lookup(trace.host.name, level) for level in reversed(levels)]
+    codes = [lookup(classes.of_event, level) for level in reversed(levels)]
 
     def path(event: int) -> str:
-        classes = [module_class(trace.names[name]) for level in names if (name := int(level[event])) >= 0]
-        return " > ".join(classes) or UNATTRIBUTED
+        return " > ".join(classes.labels[code] for level in codes if (code := level.item(event)) >= 0) or UNATTRIBUTED
 
-    return Labelling.by(names, path)
+    return Labelling.by(codes, path)
+
+
+@memoised
+def module_classes(trace: Trace) -> Labelling:
+    """For each host row that is a module, its class; NONE for the others."""
+    rows, of_row = trace.layer(HostKind.MODULE).rows, np.full(len(trace.host), NONE, np.int32)
+    classes = _by_name(trace, trace.host.name[rows], module_class)
+    of_row[rows] = classes.of_event
+    return Labelling(classes.labels, of_row)
 
 
 def example_id(view: View, event: int) -> str:
@@ -107,8 +123,10 @@ def example_id(view: View, event: int) -> str:
     return view.trace.host_id(owner) if owner >= 0 else view.event_id(event)
 
 
-def _by_name(trace: Trace, name: Ints) -> Labelling:
-    return Labelling.by([name], lambda event: trace.names[int(name[event])] if name[event] >= 0 else UNATTRIBUTED)
+def _by_name(trace: Trace, name: Ints, label_of: Callable[[str], str] = str) -> Labelling:
+    groups, names = Groups.by(name), trace.names
+    labels = [label_of(names[each]) if each >= 0 else UNATTRIBUTED for each in name[groups.first].tolist()]
+    return Labelling.of(labels).take(groups.of_row)
 
 
 def _without_step_number(label: str) -> str:

@@ -1,10 +1,12 @@
 """Each unit of work against the GPU's ceilings."""
 
+import numpy as np
+
 from tracelens_mcp.engine.analyses.estimate.timing import predict
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.least_time import limit_of
-from tracelens_mcp.engine.analyses.owners import example_id
+from tracelens_mcp.engine.analyses.owners import Labelling, example_id
 from tracelens_mcp.engine.analyses.workload import Unit, workload_of
 from tracelens_mcp.engine.costs.operands import describe_operands
 from tracelens_mcp.engine.costs.registry import depends_on_step
@@ -13,6 +15,9 @@ from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.roofline import Roofline, RooflineRow
 from tracelens_mcp.engine.text import NAME_WIDTH, shorten
+from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.view import View
 
 _WORTH_A_WARNING = 0.02  # of compute-kernel time
@@ -22,9 +27,10 @@ _MAX_ASSUMPTIONS = 5
 
 def coverage_pct(view: View, *, generic: bool = True) -> float | None:
     """The share of compute-kernel time that has a cost; without `generic`, from a model of its own."""
-    units = workload_of(view).units
-    total = sum(unit.time_ns for unit in units)
-    covered = sum(unit.time_ns for unit in units if unit.cost and (generic or unit.cost.model != "generic"))
+    workload = workload_of(view)
+    has_cost = [cost is not None and (generic or cost.model != "generic") for cost in workload.costs]
+    times_ns = workload.signatures.time_ns
+    covered, total = int(times_ns[np.array(has_cost, np.bool_)].sum()), int(times_ns.sum())
     return 100 * covered / total if total else None
 
 
@@ -32,17 +38,12 @@ def roofline(
     view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, category: str | None = None, name: str | None = None
 ) -> Roofline:
     arch, notices = arch_for(view, arch)
-    units = everything = workload_of(view).units
-    if category and not (units := [unit for unit in units if category_matches(category, unit.category)]):
-        notices.append(no_match_notice("category", category, (unit.category for unit in everything)))
-    if name and units:
-        names = name_matches(name, (unit.name for unit in units))
-        if not (units := [unit for unit in units if unit.name in names]):
-            notices.append(no_match_notice("name", name, (unit.name for unit in everything)))
-    flops = [unit.cost.flops * unit.count for unit in units if unit.cost and unit.cost.flops is not None]
-    shown = page.of(units)
+    workload, chosen = workload_of(view), _chosen(view, category, name, notices)
+    costs = zip(workload.costs.at(chosen.tolist()), workload.signatures.count[chosen].tolist(), strict=True)
+    flops = [cost.flops * count for cost, count in costs if cost and cost.flops is not None]
+    shown = workload.units.at(chosen[page.rows].tolist())
     rows = [roofline_row(view, unit, arch) for unit in shown]
-    notices += _above_roofline_notices(rows) + _unmodelled_notices(units)
+    notices += _above_roofline_notices(rows) + _unmodelled_notices(view, chosen)
     return Roofline(
         arch=arch.name if arch else None,
         coverage_pct=coverage_pct(view),
@@ -50,11 +51,24 @@ def roofline(
         specific_coverage_pct=coverage_pct(view, generic=False),
         assumptions=_assumptions(shown),
         rows=rows,
-        **page.fields(len(units)),
+        **page.fields(len(chosen)),
         scope=view.covered(),
         warnings=[*view.notices, *notices],
         next="findings says why the slow rows are slow and what a fix is worth.",
     )
+
+
+def _chosen(view: View, category: str | None, name: str | None, notices: list[Notice]) -> Ints:
+    """The units that pass the filters."""
+    workload, names = workload_of(view), view.trace.names
+    chosen, name_of_unit = np.arange(len(workload.signatures)), workload.signatures.name
+    if category and not len(chosen := chosen[workload.category.where(lambda own: category_matches(category, own))]):
+        notices.append(no_match_notice("category", category, workload.category.labels))
+    if name and len(chosen):
+        matching = name_matches(name, (names[each] for each in name_of_unit[chosen].tolist()))
+        if not len(chosen := chosen[named(names, name_of_unit[chosen], matching.__contains__)]):
+            notices.append(no_match_notice("name", name, (names[each] for each in name_of_unit.tolist())))
+    return chosen
 
 
 def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
@@ -106,17 +120,21 @@ def _above_roofline_notices(rows: list[RooflineRow]) -> list[Notice]:
     return [Notice("above_roofline", message)] if above else []
 
 
-def _unmodelled_notices(units: list[Unit]) -> list[Notice]:
-    total = sum(unit.time_ns for unit in units)
-    by_reason: dict[str, list[Unit]] = {}
-    for unit in units:
-        if unit.cost is None:
-            by_reason.setdefault(why_unmodelled(unit), []).append(unit)
-    return [
-        Notice("unmodelled", f"{share:.1%} of these rows' time has no cost ({_listed([u.name for u in left])}): {why}")
-        for why, left in by_reason.items()
-        if total and (share := sum(unit.time_ns for unit in left) / total) >= _WORTH_A_WARNING
-    ]
+def _unmodelled_notices(view: View, chosen: Ints) -> list[Notice]:
+    workload, trace = workload_of(view), view.trace
+    signatures, total = workload.signatures, int(workload.signatures.time_ns[chosen].sum())
+    left = chosen[np.array([cost is None for cost in workload.costs.at(chosen.tolist())], np.bool_)]
+    # All that a reason goes by, so that it is asked for once for each kind of unit.
+    op = signatures.op[left]
+    kinds = (op < 0, signatures.partial[left], trace.has_argument(op, "Input Dims"), signatures.per_step[left])
+    reasons = Labelling.by(kinds, lambda at: why_unmodelled(workload.units[left.item(at)]))
+    notices = []
+    for why in (reasons.label(at) for at in np.sort(Groups.by(reasons.of_event).first).tolist()):
+        own = left[reasons.where(why.__eq__)]
+        if total and (share := int(signatures.time_ns[own].sum()) / total) >= _WORTH_A_WARNING:
+            names = _listed([trace.names[name] for name in signatures.name[own].tolist()])
+            notices.append(Notice("unmodelled", f"{share:.1%} of these rows' time has no cost ({names}): {why}"))
+    return notices
 
 
 def why_unmodelled(unit: Unit) -> str:

@@ -76,10 +76,46 @@ class Groups:
         order = np.lexsort((pairs.first, -pairs.sum(weights), group))
         return pairs.first[order[np.searchsorted(group[order], np.arange(len(self)))]]
 
+    def reordered(self, order: Ints) -> Self:
+        """The same groups, numbered in this order."""
+        return type(self)(np.argsort(order)[self.of_row], self.first[order])
+
     def members(self) -> list[Ints]:
         """Each group's rows, in order."""
         order: Ints = np.argsort(self.of_row, kind="stable")
         return list(np.split(order, np.cumsum(self.sizes())))[:-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Lists of integers, laid end to end."""
+
+    values: Ints
+    bounds: Ints
+    """Where each list starts, and where the last ends."""
+
+    @classmethod
+    def of(cls, values: Ints, list_of_value: Ints, lists: int) -> Self:
+        """The values of one list keep their order."""
+        bounds = np.append(0, np.cumsum(np.bincount(list_of_value, minlength=lists)))
+        return cls(values[np.argsort(list_of_value, kind="stable")], bounds)
+
+    def __getitem__(self, index: int) -> Ints:
+        return self.values[self.bounds.item(index) : self.bounds.item(index + 1)]
+
+    def sizes(self) -> Ints:
+        return np.diff(self.bounds)
+
+    def firsts(self) -> Ints:
+        """For lists that are not empty."""
+        return self.values[self.bounds[:-1]]
+
+    def joined(self, chosen: Ints) -> Ints:
+        """These lists, one after the other."""
+        sizes = self.sizes()[chosen]
+        shifts = self.bounds[chosen] - (np.cumsum(sizes) - sizes)
+        joined: Ints = self.values[np.repeat(shifts, sizes) + np.arange(sizes.sum())]
+        return joined
 
 
 def _compact(key: NDArray[Any]) -> tuple[Ints, int]:

@@ -68,11 +68,17 @@ _CATEGORY_RULES = (
     ("elementwise", r"^(loop|input|wrapped)_\w+|^fusion"),
 )
 _CATEGORIES = [(category, re.compile(rule)) for category, rule in _CATEGORY_RULES]
+# No rule reads past the first digit of a number, so kernels that differ in their sizes share one answer.
+_LATER_DIGITS = re.compile(r"[0-9](?<=[0-9]{2})[0-9]*")
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=4096)
 def category_of_kernel(kernel_name: str) -> str:
-    name = kernel_name[:NAME_PREFIX].lower()
+    return _category(_LATER_DIGITS.sub("0", kernel_name[:NAME_PREFIX].lower()))
+
+
+@lru_cache(maxsize=4096)
+def _category(name: str) -> str:
     category = next((category for category, rule in _CATEGORIES if rule.search(name)), "other")
     if category in _DIRECTED:
         return f"{category}_bwd" if _BACKWARD.search(name) else f"{category}_fwd"

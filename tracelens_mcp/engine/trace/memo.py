@@ -1,8 +1,8 @@
 """Results kept on the object they were computed from, so that they go when it does."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 
 class HasMemo(Protocol):
@@ -26,3 +26,37 @@ def memoised(function: Callable[Concatenate[OwnerT, P], R]) -> Callable[Concaten
         return result
 
     return recall
+
+
+class OnDemand(Sequence[R]):
+    """A list whose items are each built when first asked for. Most of a long one never are."""
+
+    def __init__(self, length: int, build: Callable[[int], R]) -> None:
+        self._indices = range(length)
+        self._build = build
+        self._built: dict[int, R] = {}
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[R]:
+        return map(self._item, self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> R: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[R]: ...
+
+    def __getitem__(self, index: int | slice) -> R | list[R]:
+        if isinstance(index, slice):
+            return self.at(self._indices[index])
+        return self._item(self._indices[index])
+
+    def at(self, indices: Iterable[int]) -> list[R]:
+        """None may be negative."""
+        return list(map(self._item, indices))
+
+    def _item(self, index: int) -> R:
+        built = self._built
+        return built[index] if index in built else built.setdefault(index, self._build(index))

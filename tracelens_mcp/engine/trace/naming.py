@@ -10,7 +10,7 @@ from tracelens_mcp.engine.trace.columns import Ints, Mask
 
 BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
 
-_COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce", re.IGNORECASE)
+_COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce")
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
 _FRAME = re.compile(r"(?P<file>.+)\((?P<line>-?\d+)\): (?P<function>.*)", re.DOTALL)
@@ -25,7 +25,7 @@ def named(names: Sequence[str], ids: Ints, test: Callable[[str], object]) -> Mas
     passing = np.zeros(len(names), np.bool_)
     passing[ids] = True
     used = np.flatnonzero(passing)
-    passing[used] = [bool(test(names[index])) for index in used.tolist()]
+    passing[used] = np.fromiter(map(bool, map(test, map(names.__getitem__, used.tolist()))), np.bool_, len(used))
     return passing[ids]
 
 
@@ -35,7 +35,7 @@ def brief_kernel(name: str, width: int = 60) -> str:
 
 
 def is_communication(kernel: str) -> bool:
-    return _COMMUNICATION.search(kernel) is not None
+    return _COMMUNICATION.search(kernel.lower()) is not None
 
 
 def is_kernel_launch(api: str) -> bool:
@@ -58,4 +58,5 @@ def is_source_frame(frame: str) -> bool:
 
 def module_class(module: str) -> str:
     """The class of a numbered instance: BertLayer for BertLayer_3."""
-    return re.sub(r"_\d+$", "", module)
+    stem, separator, number = module.rpartition("_")
+    return stem if separator and number.isdecimal() else module

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.trace.columns import NONE, Ints
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
@@ -50,7 +50,7 @@ class Trace:
         return f"{self.id_prefix}g{row}"
 
     def host_name(self, row: int) -> str:
-        return self.names[int(self.host.name[row])]
+        return self.names[self.host.name.item(row)]
 
     def gpu_name(self, row: int) -> str:
         return self.names[int(self.gpu.name[row])]
@@ -64,7 +64,7 @@ class Trace:
         return (found.name or found.tid).removeprefix("thread ")
 
     def host_args(self, row: int) -> Mapping[str, Any]:
-        return self.blob(int(self.host.args[row]))
+        return self.blob(self.host.args.item(row))
 
     def gpu_args(self, row: int) -> Mapping[str, Any]:
         return self.blob(int(self.gpu.args[row]))
@@ -76,6 +76,12 @@ class Trace:
         except orjson.JSONDecodeError:  # valid JSON that orjson refuses: a lone surrogate, a number past 1e308
             return {}
         return parsed
+
+    def has_argument(self, rows: Ints, key: str) -> Mask:
+        """Which host rows have this key in their blob, by its text: parsing each would take ten times as long."""
+        quoted, blobs = orjson.dumps(key) + b":", self.recording.blobs
+        indices = lookup(self.host.args, rows).tolist()
+        return np.array([index != NONE and quoted in blobs[index] for index in indices], np.bool_)
 
     @memoised
     def layer(self, *kinds: HostKind) -> Layer:

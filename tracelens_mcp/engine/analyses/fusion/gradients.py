@@ -4,7 +4,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.fusion.instances import Instances
 from tracelens_mcp.engine.analyses.fusion.ops import STREAMING, Op, Role
-from tracelens_mcp.engine.analyses.fusion.sequence import CallSequence, where
+from tracelens_mcp.engine.analyses.fusion.sequence import CallSequence
 from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
 from tracelens_mcp.engine.trace.naming import named
 from tracelens_mcp.engine.trace.tables import HostSpans
@@ -15,8 +15,7 @@ _FUSABLE = STREAMING | {Role.SOFTMAX, Role.PRODUCT}
 
 def claim_gradients(view: View, sequence: CallSequence, found: Instances) -> None:
     host, rows = view.trace.host, sequence.host_row
-    free = np.flatnonzero(where(sequence.ops, _is_fusable)[sequence.tokens] & (found.match < 0))
-    free = free[host.forward[rows[free]] >= 0]
+    free = np.flatnonzero(sequence.where(_is_fusable, (found.match < 0) & (lookup(host.forward, rows) >= 0)))
     # A custom or compiled function is one node for any amount of work.
     free = free[named(view.trace.names, host.name[host.forward[rows[free]]], lambda name: name.startswith("aten::"))]
     origin = host.forward[rows[free]]
@@ -31,7 +30,7 @@ def claim_gradients(view: View, sequence: CallSequence, found: Instances) -> Non
 
     match = found.match[after]
     has_backward = lookup(np.array([each.backward is not None for each in found.matches]), match, False)
-    is_product = where(sequence.ops, lambda op: op.role is Role.PRODUCT)[sequence.tokens]
+    is_product = sequence.where(lambda op: op.role is Role.PRODUCT, np.isin(np.arange(len(rows)), (free, after)))
     linked = (owns | is_view_inside) & has_backward & ~found.gradient[after]
     linked &= ~is_product[free] | (owns & is_product[after])
     free, after = free[linked], after[linked]

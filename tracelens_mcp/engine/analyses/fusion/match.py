@@ -51,7 +51,7 @@ class AroundAnchor:
 
 @dataclass(frozen=True)
 class WithinRun:
-    """A pattern that is looked for in each unbroken run of ops that could be part of it."""
+    """A pattern that is looked for in each unbroken run of loose ops (see `is_loose`) that could be part of it."""
 
     belongs: Callable[[Op], bool]
     matches: Callable[[Sequence[Op]], Iterable[Match]]

@@ -37,6 +37,21 @@ _BY_CATEGORY = {
 }
 
 
+def role_of(op: str, category: str) -> Role:
+    if not (name := _aten_name(op)):
+        return Role.GENERATED if category == "triton" else Role.OTHER
+    return _BY_NAME.get(name) or _BY_CATEGORY.get(category, Role.OTHER)
+
+
+def is_loose(op: str, category: str) -> bool:
+    """Whether it is neither a product nor a library's own op. Every pattern has such an op among its members."""
+    return category == "triton" or (bool(_aten_name(op)) and role_of(op, category) is not Role.PRODUCT)
+
+
+def _aten_name(op: str) -> str:
+    return base_name(op) if op.startswith("aten::") else ""
+
+
 class Place(NamedTuple):
     module: str | None = None
     """The class of the innermost module."""
@@ -70,13 +85,11 @@ class Op:
     @cached_property
     def name(self) -> str:
         """`add` for `aten::add_`. Empty outside ATen: a library's own op is fused already."""
-        return base_name(self.call.name) if self.call and self.call.name.startswith("aten::") else ""
+        return _aten_name(self.call.name) if self.call else ""
 
     @cached_property
     def role(self) -> Role:
-        if not self.name:
-            return Role.GENERATED if self.call and self.category == "triton" else Role.OTHER
-        return _BY_NAME.get(self.name) or _BY_CATEGORY.get(self.category, Role.OTHER)
+        return role_of(self.call.name, self.category) if self.call else Role.OTHER
 
     @cached_property
     def operands(self) -> Operands:

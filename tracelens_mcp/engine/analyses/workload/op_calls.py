@@ -1,19 +1,19 @@
 """Which op each GPU event is costed under, and that op as cost models see it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracelens_mcp.engine.costs.categories import category_of
 from tracelens_mcp.engine.costs.model import OpCall
-from tracelens_mcp.engine.costs.registry import CostModel, model_for
+from tracelens_mcp.engine.costs.registry import CostModel, model_for, model_named
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
-from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.tables import HostKind, Interner
 from tracelens_mcp.engine.trace.trace import Trace
 
 _ENCLOSING_OPS = 4  # how far out a call's parents go, and a wrapper is looked for
@@ -44,24 +44,26 @@ def costed_ops(trace: Trace) -> CostedOps:
     return CostedOps(op, call, _delegates(trace, op), _contents(trace, op))
 
 
-def modelled(trace: Trace, rows: Ints, test: Callable[[CostModel], bool] = bool) -> Mask:
-    """Which of these op rows have a model that passes the test."""
+def modelled(trace: Trace, rows: Ints, test: Callable[[CostModel], object] = bool) -> Mask:
+    """Which of these op rows have, by their name, a model that passes the test."""
+    models, of_row = named_models(trace)
+    passing = np.array([model is not None and bool(test(model)) for model in models], np.bool_)
+    return lookup(passing, lookup(of_row, rows), False)
 
-    def passes(name: str) -> bool:
-        model = model_for(OpCall(name, {}))
-        return model is not None and test(model)
 
-    return _named_ops(trace, rows, passes)
+@memoised
+def named_models(trace: Trace) -> tuple[list[CostModel | None], Ints]:
+    """The distinct models that the names of ops choose, and for each host row that is an op, which is its own."""
+    rows, of_row = trace.layer(HostKind.OP).rows, np.full(len(trace.host), NONE, np.int32)
+    names, models = Groups.by(trace.host.name[rows]), Interner[CostModel | None]()
+    codes = [models[model_named(trace.names[name])] for name in trace.host.name[rows[names.first]].tolist()]
+    of_row[rows] = np.array(codes, np.int32)[names.of_row]
+    return list(models), of_row
 
 
 def op_call(trace: Trace, row: int, kernels: tuple[str, ...] = ()) -> OpCall:
     """The op at a host row, with the ops around it, and those inside it if its model reads them."""
-    outer, parents = [row], _op_parents(trace)
-    while len(outer) <= _ENCLOSING_OPS and (enclosing := int(parents[outer[-1]])) != NONE:
-        outer.append(enclosing)
-    parent = None
-    for enclosing in outer[:0:-1]:
-        parent = OpCall(trace.host_name(enclosing), trace.host_args(enclosing), parent=parent)
+    parent = _around(trace, _op_parents(trace), row, _ENCLOSING_OPS)
     call = OpCall(trace.host_name(row), trace.host_args(row), kernels, parent)
     model = model_for(call)
     if model is None or not model.reads_nested:
@@ -69,7 +71,13 @@ def op_call(trace: Trace, row: int, kernels: tuple[str, ...] = ()) -> OpCall:
     inside = trace.descendants(row)
     inside = inside[trace.host.kind[inside] == HostKind.OP]
     nested = tuple(OpCall(trace.host_name(inner), trace.host_args(inner)) for inner in inside.tolist())
-    return OpCall(call.name, call.args, kernels, parent, nested=nested)
+    return replace(call, nested=nested)
+
+
+def _around(trace: Trace, parents: Ints, row: int, levels: int) -> OpCall | None:
+    if not levels or (outer := parents.item(row)) == NONE:
+        return None
+    return OpCall(trace.host_name(outer), trace.host_args(outer), parent=_around(trace, parents, outer, levels - 1))
 
 
 @memoised
@@ -78,12 +86,6 @@ def _op_parents(trace: Trace) -> Ints:
     layer, parents = trace.layer(HostKind.OP), np.full(len(trace.host), NONE, np.int32)
     parents[layer.rows] = layer.parent_of(layer.rows)
     return parents
-
-
-def _named_ops(trace: Trace, rows: Ints, test: Callable[[str], bool]) -> Mask:
-    passing = rows >= 0
-    passing[passing] = named(trace.names, trace.host.name[rows[passing]], test)
-    return passing
 
 
 def _raised_to_wrappers(trace: Trace, owner: Ints) -> Ints:
@@ -102,10 +104,10 @@ def _delegates(trace: Trace, op: Ints) -> Mask:
     """`aten::_convolution` may launch a transpose of its own beside the nested op that convolves."""
 
     def is_matrix(name: str) -> bool:
-        call = OpCall(name, {})
-        return model_for(call) is not None and category_of(call, "").startswith(MATRIX_CATEGORIES)
+        return category_of(OpCall(name, {}), "").startswith(MATRIX_CATEGORIES)
 
-    matrix = _named_ops(trace, op, is_matrix)
+    matrix = modelled(trace, op)
+    matrix[matrix] = named(trace.names, trace.host.name[op[matrix]], is_matrix)
     encloses_matrix, outer = np.zeros(len(trace.host), np.bool_), op[matrix]
     for _ in range(_ENCLOSING_OPS):
         outer = _op_parents(trace)[outer]

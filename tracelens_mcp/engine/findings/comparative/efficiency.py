@@ -6,7 +6,7 @@ from tracelens_mcp.engine.analyses.compare.fairness import different_gpus
 from tracelens_mcp.engine.analyses.compare.matches import Item
 from tracelens_mcp.engine.analyses.compare.pair import Side
 from tracelens_mcp.engine.analyses.compare.run import Leaf
-from tracelens_mcp.engine.analyses.least_time import Limit, limit_of
+from tracelens_mcp.engine.analyses.least_time import LeastTime, limit_of
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.findings.comparative.gaps import Gap, summed_us
 from tracelens_mcp.engine.text import duration
@@ -14,7 +14,7 @@ from tracelens_mcp.engine.text import duration
 _NEARLY_ALL = 0.95
 
 
-def limit_of_leaves(side: Side, leaves: Sequence[Leaf]) -> Limit | None:
+def limit_of_leaves(side: Side, leaves: Sequence[Leaf]) -> LeastTime | None:
     """For leaves of one op and shape."""
     if not leaves or any(leaf.bytes is None for leaf in leaves):
         return None

@@ -1,12 +1,11 @@
 """What every compute finding has in common: its place in the model, its evidence and its capture command."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
+from tracelens_mcp.engine.findings.compute.open_work import Works
 from tracelens_mcp.engine.findings.compute.table import MAX_ROWS, data_table
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.findings.finding import Evidence, Finding, Saving
@@ -18,7 +17,7 @@ from tracelens_mcp.engine.trace.tables import GpuKind
 
 def card(
     kind: str,
-    works: Sequence[Work],
+    works: Works,
     diagnosis: Diagnosis,
     *,
     method: str,
@@ -27,8 +26,7 @@ def card(
     resolution: str,
 ) -> Finding:
     """One finding for works of a category. `diagnosis` is that of the first, which the text is about."""
-    lead = works[0]
-    time_us = sum(work.time_us for work in works)
+    lead, time_us = works.lead, works.time_us
     command, how_to_capture = _capture(lead)
     listed = f" The table has the first {MAX_ROWS}." if len(works) > MAX_ROWS else ""
     return Finding(
@@ -36,18 +34,18 @@ def card(
         kind=kind,
         category=lead.unit.category,
         title=f"{display_name(lead.unit.category)}: {diagnosis.cause}",
-        insight=f"{_measured(lead)} {diagnosis.why}{_others(works, time_us)}",
+        insight=f"{_measured(lead)} {diagnosis.why}{_others(works)}",
         action=f"{diagnosis.fix[0].upper()}{diagnosis.fix[1:]} {_subject(works)}",
         time_us=time_us,
         saving=saving,
         evidence=_evidence(lead),
-        identification=f"{plural(sum(work.calls for work in works), 'call')} of {_kinds(works)}, {duration(time_us)} "
+        identification=f"{plural(works.calls, 'call')} of {_kinds(lead, len(works))}, {duration(time_us)} "
         f"in all ({percent(lead.case.share_pct(time_us))} of the GPU timeline). {method}{listed}",
-        data=data_table(works),
+        data=data_table(works.listed),
         reasoning=f"{diagnosis.why} {diagnosis.mechanism}",
         resolution=f"{resolution} {how_to_capture}".rstrip(),
         remedy=remedy,
-        events=np.concatenate([work.events for work in works]),
+        events=works.events,
         caveat=diagnosis.caveat,
         library=lead.library,
         command=command,
@@ -61,18 +59,20 @@ def _measured(work: Work) -> str:
     return f"{work.label} takes {duration(work.call_us)} a call, at {efficiency} of {work.limit.ceiling}."
 
 
-def _others(works: Sequence[Work], time_us: float) -> str:
-    return f" With {_kinds(works[1:], 'more ')}, that is {duration(time_us)} in all." if len(works) > 1 else ""
+def _others(works: Works) -> str:
+    if len(works) == 1:
+        return ""
+    return f" With {_kinds(works.listed[1], len(works) - 1, 'more ')}, that is {duration(works.time_us)} in all."
 
 
-def _kinds(works: Sequence[Work], adjective: str = "") -> str:
-    noun = "kernel" if works[0].unit.call is None else "shape" if works[0].shapes else "op"
-    return plural(len(works), adjective + noun)
+def _kinds(first: Work, count: int, adjective: str = "") -> str:
+    noun = "kernel" if first.unit.call is None else "shape" if first.shapes else "op"
+    return plural(count, adjective + noun)
 
 
-def _subject(works: Sequence[Work]) -> str:
+def _subject(works: Works) -> str:
     """Backward work is placed at the forward code that it differentiates."""
-    lead = works[0]
+    lead = works.lead
     places = [lead.module and shorten(lead.module, 80), lead.source and shorten_frame(lead.source, 90)]
     place = " at ".join(filter(None, places))
     if lead.is_backward:

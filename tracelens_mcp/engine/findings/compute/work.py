@@ -11,13 +11,13 @@ import numpy as np
 from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, Labelling, by_module, by_source
-from tracelens_mcp.engine.analyses.workload import Unit, workload_of
+from tracelens_mcp.engine.analyses.workload import Unit
 from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of
 from tracelens_mcp.engine.findings.finding import Case
 from tracelens_mcp.engine.results.base import Vendor
 from tracelens_mcp.engine.text import shorten
-from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
+from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.naming import brief_kernel, named
 from tracelens_mcp.engine.trace.tables import GpuKind
 
@@ -186,21 +186,6 @@ class Work:
             telling = self.shapes[1:]
         shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention", "paged_attention") else 3])
         return f"{self.name} {shorten(shapes, 75)}".rstrip()
-
-
-def open_work(case: Case) -> list[Work]:
-    """Every unit with unclaimed time, the most first."""
-    workload, unclaimed_ns = workload_of(case.view), summed_by_unit(case, case.unclaimed_ns)
-    order = np.argsort(-unclaimed_ns, kind="stable")[: np.count_nonzero(unclaimed_ns > 0)]
-    times_us = (unclaimed_ns[order] / 1000).tolist()
-    return [Work(case, workload.units[unit], time_us) for unit, time_us in zip(order.tolist(), times_us, strict=True)]
-
-
-def summed_by_unit(case: Case, values: Floats) -> Floats:
-    """A value for each event, summed for each unit of the workload."""
-    workload = workload_of(case.view)
-    computing = workload.unit_of_event >= 0
-    return np.bincount(workload.unit_of_event[computing], values[computing], len(workload.units)).astype(np.float64)
 
 
 def function_name(kernel: str) -> str:

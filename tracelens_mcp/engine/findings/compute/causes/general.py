@@ -1,11 +1,11 @@
 """Causes that any family can show, and what to say where none is evident."""
 
-from collections.abc import Sequence
 
 from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.findings.compute.causes import attention, gemm
 from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, fuse_it, tune_convolutions, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
+from tracelens_mcp.engine.findings.compute.open_work import Works
 from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import duration, percent, plural, size
 
@@ -82,9 +82,9 @@ def long_tail(shapes: int) -> Diagnosis:
     )
 
 
-def tiny_launches(works: Sequence[Work]) -> Diagnosis:
-    lead, launches = works[0], sum(len(work.events) for work in works)
-    mean_us = sum(work.time_us for work in works) / launches
+def tiny_launches(works: Works) -> Diagnosis:
+    lead, launches = works.lead, len(works.events)
+    mean_us = works.time_us / launches
     needed = f"Its work needs {lead.limit.time_ns / 1000:.2g} µs, so the rest" if lead.limit else "Most of that"
     if lead.unit.category == "gemm":
         fewer = "merge products that share an input into one wider GEMM, or give each call more rows"

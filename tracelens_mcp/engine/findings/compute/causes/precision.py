@@ -2,31 +2,37 @@
 
 from dataclasses import replace
 
-from tracelens_mcp.engine.analyses.least_time import Limit, limit_of
+import numpy as np
+
+from tracelens_mcp.engine.analyses.least_time import LeastTime, limit_of
 from tracelens_mcp.engine.costs.ceilings import is_tf32_kernel
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.findings.compute.causes.settings import half_precision, is_xla
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnosis
+from tracelens_mcp.engine.findings.compute.open_work import OpenWork
 from tracelens_mcp.engine.findings.compute.work import Work
+from tracelens_mcp.engine.trace.columns import Ints
 
 KIND = "fp32_math"
+MATH = "matrix_fp32"
 _HELD_BY_THE_CEILING = 0.4  # under this efficiency, something else is the first problem
 _WORTH_CHANGING = 1.8  # times the rate
 _FP32_KERNEL = r"sgemm|scudnn|f32f32_f32f32|^Cijk_\w{4}_\w{4}_S(B|_B)_|igemm_\w+_fp32"
 
 
-def is_held_by_fp32(work: Work) -> bool:
-    cost = work.unit.cost
-    near_ceiling = not work.is_memory_bound and (work.efficiency or 0) >= _HELD_BY_THE_CEILING
-    return cost is not None and cost.math == "matrix_fp32" and near_ceiling and bool(_faster_rates(work, cost.math))
+def held_by_fp32(open_work: OpenWork) -> Ints:
+    """The rows that are near the FP32 ceiling, on a GPU that has much higher ones."""
+    possible = open_work.math.where(MATH.__eq__) & (open_work.efficiency >= _HELD_BY_THE_CEILING)
+    rows = np.flatnonzero(possible & ~open_work.is_memory_bound)
+    return rows if len(rows) and _faster_rates(open_work.work(rows.item(0)), MATH) else rows[:0]
 
 
-def as_tf32(work: Work) -> tuple[Cost, Limit] | None:
-    """The same call with TF32 allowed. Only on NVIDIA is that one switch with a measured effect, and so scored."""
+def as_tf32(work: Work) -> tuple[Cost, LeastTime] | None:
+    """Work `held_by_fp32`, with TF32 allowed. Only on NVIDIA is that one switch with a measured effect, so scored."""
     cost = work.unit.cost
-    if cost is None or cost.math != "matrix_fp32" or cost.model not in ("gemm", "convolution"):
+    if cost is None or cost.model not in ("gemm", "convolution"):
         return None
-    if work.vendor != "nvidia" or not is_held_by_fp32(work) or "TF32" not in _faster_rates(work, cost.math):
+    if work.vendor != "nvidia" or "TF32" not in _faster_rates(work, MATH):
         return None
     cost = replace(cost, math="matrix_tf32")
     limit = limit_of(cost, work.case.arch)
@@ -34,7 +40,7 @@ def as_tf32(work: Work) -> tuple[Cost, Limit] | None:
 
 
 def fp32_math(work: Work) -> Diagnosis:
-    rates = _faster_rates(work, "matrix_fp32")
+    rates = _faster_rates(work, MATH)
     fix = half_precision(work)
     if "TF32" in rates and not work.unit.category.startswith("sdpa"):
         fix = f"allow TF32 with {_tf32_switch(work)}, or for more, {fix}"
@@ -50,13 +56,13 @@ def fp32_math(work: Work) -> Diagnosis:
 def fp32_kernel(work: Work) -> Diagnosis | None:
     """For work without shapes, from the kernel's name."""
     is_fp32 = work.runs(_FP32_KERNEL) and not is_tf32_kernel(work.kernel)
-    return fp32_math(work) if is_fp32 and _faster_rates(work, "matrix_fp32") else None
+    return fp32_math(work) if is_fp32 and _faster_rates(work, MATH) else None
 
 
 def further_gain(work: Work) -> str:
     """What a shorter type would add to a scored saving."""
     cost = work.unit.cost
-    if cost is None or cost.math not in ("matrix_fp32", "matrix_tf32") or as_tf32(work):
+    if cost is None or cost.math not in (MATH, "matrix_tf32"):
         return ""
     if work.is_memory_bound:
         return f"Beyond the saving given, 16-bit tensors would halve the bytes: {half_precision(work)}."
