@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracelens_mcp.engine.trace.arrays import Groups, first_match, occurrence
+from tracelens_mcp.engine.trace.arrays import Groups, Ragged, first_match, occurrence
 
 keys = st.one_of(st.integers(-2, 3), st.sampled_from([2**62, -(2**62)]))
 
@@ -34,3 +34,15 @@ def test_the_heaviest_value_goes_by_its_sum_and_not_its_largest_row():
 def test_matching_and_counting_repeats():
     assert first_match(np.array([5, 3, 5]), np.array([5, 4, 3, 9])).tolist() == [0, -1, 1, -1]
     assert occurrence(np.array([5, 3, 5, 5])).tolist() == [0, 0, 1, 2]
+
+
+def test_reordered_groups_keep_their_rows():
+    groups = Groups.by(np.array([5, 7, 5, 6])).reordered(np.array([2, 0, 1]))
+    assert [list(each) for each in groups.members()] == [[1], [0, 2], [3]]
+    assert groups.first.tolist() == [1, 0, 3]
+
+
+def test_ragged_lists_keep_their_order_and_can_be_joined_in_any():
+    lists = Ragged.of(np.array([10, 20, 30, 40]), np.array([2, 0, 2, 0]), 3)
+    assert [lists[index].tolist() for index in range(3)] == [[20, 40], [], [10, 30]]
+    assert lists.joined(np.array([2, 1, 0])).tolist() == [10, 30, 20, 40]

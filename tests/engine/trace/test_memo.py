@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.memo import OnDemand, memoised
 
 
 def test_a_memo_that_is_dropped_meanwhile_stays_empty_and_the_result_still_comes():
@@ -12,3 +12,12 @@ def test_a_memo_that_is_dropped_meanwhile_stays_empty_and_the_result_still_comes
     owner = SimpleNamespace(memo={})
 
     assert (evicted_while_working(owner), owner.memo) == (7, {})
+
+
+def test_items_on_demand_are_built_once_and_only_when_asked_for():
+    built = []
+    squares = OnDemand(5, lambda index: built.append(index) or index * index)
+
+    assert (len(squares), squares[-1], squares[1:3], squares.at([4, 2])) == (5, 16, [1, 4], [16, 4])
+    assert built == [4, 1, 2]
+    assert list(squares) == [0, 1, 4, 9, 16]

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tracelens_mcp.engine.analyses.workload import costing
 from tracelens_mcp.synthetic.builder import TraceBuilder
 from tracelens_mcp.synthetic.operands import tensor
 
@@ -133,3 +134,18 @@ def test_planted_faults_have_their_worked_out_costs(ask, corpus):
         assert (row.flops, row.bound) == (case["flops"], case["bound"]), name
         assert row.bytes == pytest.approx(case["bytes"], rel=1e-4), name
         assert row.efficiency_pct == pytest.approx(efficiency, abs=0.02), name
+
+
+def test_where_the_time_went_needs_no_costs_and_one_row_needs_only_its_own(ask, built, tmp_path, monkeypatch):
+    for rows in range(1, 6):
+        with built.op("aten::mm", tensor((rows, 200), "fp32"), B):
+            built.kernel("sgemm", 10 * rows)
+    trace, costed = built.write(tmp_path / "t.json"), []
+    monkeypatch.setattr(costing, "cost_of", lambda call: costed.append(call.args["Input Dims"][0][0]))
+
+    ask("timeline_breakdown", trace=trace)
+    [row] = ask("top_ops", trace=trace).result.rows
+    assert (row.category, row.count, costed) == ("gemm", 5, [])
+
+    ask("inspect", trace=trace, id=row.example_id)
+    assert costed == [5]

@@ -1,6 +1,5 @@
 """Causes that any family can show, and what to say where none is evident."""
 
-
 from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.findings.compute.causes import attention, gemm
 from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, fuse_it, tune_convolutions, tune_gemms
