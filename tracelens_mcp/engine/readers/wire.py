@@ -4,8 +4,9 @@ Reading a million events attribute by attribute through the protobuf library is 
 Messages that are few, or deeply structured, are still left to the library.
 """
 
-from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 from tracelens_mcp.engine.trace.tables import Interner
 
 _WIRE_TYPES = _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_IS_WIRE_TYPE = np.isin(np.arange(8), _WIRE_TYPES)
 _PADDING = 32  # lets a tag and a value be loaded at the last byte without a bounds check
 _MAX_FIELDS = 2000  # of one event; each costs a pass over the batch
 _CONTINUATION_BITS = np.uint64(0x8080808080808080)
@@ -38,23 +40,23 @@ class Buffer:
 
         Each field's place depends on the one before, so this is the one loop that runs in Python per event.
         """
-        data, wanted, bounds = self.data, number << 3 | _BYTES, array("q")
+        data, wanted, heads, head = self.data, number << 3 | _BYTES, list[int](), position
         while position < end:
-            tag, length = data[position], data[position + 1]
-            if tag == wanted and length < 0x80:
-                start = position + 2
-            elif tag == wanted and data[position + 2] < 0x80:
-                start, length = position + 3, length & 0x7F | data[position + 2] << 7
+            head = position
+            if data[head] == wanted and (length := data[head + 1]) < 0x80:
+                position += 2 + length
+            elif data[head] == wanted and data[head + 2] < 0x80:
+                position += 3 + (length & 0x7F | data[head + 2] << 7)
             else:
-                tag, start, length = self._field(position)
-            if start + length > end:
-                break
-            position = start + length
-            if tag == wanted:
-                bounds.append(start)
-                bounds.append(position)
-        starts, ends = np.array(bounds, np.int64).reshape(-1, 2).T
-        return Messages(self, starts, ends), position
+                tag, start, length = self._field(head)
+                position = start + length
+                if tag != wanted:
+                    continue
+            heads.append(head)
+        if position > end and heads[-1:] == [head]:
+            heads.pop()
+        lengths, starts = self.varints(self.varints(np.array(heads, np.int64))[1])
+        return Messages(self, starts, starts + lengths), head if position > end else position
 
     def _field(self, position: int) -> tuple[int, int, int]:
         """The tag, then the start and length of the payload."""
@@ -129,24 +131,39 @@ class Messages:
         while len(rows):
             tag, payload = self.buffer.varints(position)
             value, position = self.buffer.varints(payload)
-            wire_type = tag & 7
-            length = value * (wire_type == _BYTES)
-            passes.append((rows, tag, value, position))
-            position = position + length
-            if (wire_type & 5).any():
-                position = _past_fixed(wire_type, payload, position)
-            if len(passes) > _MAX_FIELDS or ((length.view(np.uint64) > self.buffer.size) | (position > end)).any():
+            low, high = int(tag.min()), int(tag.max())
+            passes.append(_Pass(rows, tag, low, high, value, position))
+            if low != high or low & 7 != _VARINT:
+                position = self._past(tag & 7, payload, value, position)
+            if len(passes) > _MAX_FIELDS or (position > end).any():
                 raise Malformed
             if not (unfinished := position < end).all():
-                rows, position, end = rows[unfinished], position[unfinished], end[unfinished]
-        columns = [np.concatenate(parts) for parts in zip(*passes, strict=True)] or [np.empty(0, np.int64)] * 4
-        return Fields(self.buffer, len(self), *columns)
+                kept = np.flatnonzero(unfinished)
+                rows, position, end = rows[kept], position[kept], end[kept]
+        return Fields(self.buffer, len(self), passes)
+
+    def _past(self, wire_type: Ints, payload: Ints, value: Ints, after_value: Ints) -> Ints:
+        """Where each field ends, given its payload read as a varint."""
+        length = value * (wire_type == _BYTES)
+        if length.view(np.uint64).max() > self.buffer.size:
+            raise Malformed
+        position: Ints = after_value + length
+        if not (wire_type & 5).any():
+            return position
+        if not _IS_WIRE_TYPE[wire_type].all():
+            raise Malformed
+        return np.where(wire_type == _FIXED64, payload + 8, np.where(wire_type == _FIXED32, payload + 4, position))
 
 
-def _past_fixed(wire_type: Ints, payload: Ints, position: Ints) -> Ints:
-    if not np.isin(wire_type, _WIRE_TYPES).all():
-        raise Malformed
-    return np.where(wire_type == _FIXED64, payload + 8, np.where(wire_type == _FIXED32, payload + 4, position))
+class _Pass(NamedTuple):
+    """One field of each message that has that many."""
+
+    row: Ints
+    tag: Ints
+    lowest_tag: int
+    highest_tag: int
+    value: Ints
+    payload: Ints
 
 
 @dataclass(frozen=True)
@@ -155,24 +172,27 @@ class Fields:
 
     buffer: Buffer
     count: int
-    row: Ints
-    tag: Ints
-    value: Ints
-    payload: Ints
+    passes: list[_Pass]
 
     def integers(self, *numbers: int, absent: int = NONE) -> Ints:
         """Per message, the value of whichever of these varint fields it has."""
         values = np.full(self.count, absent)
         for number in numbers:
-            found = np.flatnonzero(self.tag == number << 3)
-            values[self.row[found]] = self.value[found]
+            for one, found in self._with_tag(number << 3):
+                values[one.row[found]] = one.value[found]
         return values
 
     def children(self, number: int) -> tuple[Ints, Messages]:
         """Each occurrence of a string or message field, with the row of the message that holds it."""
-        found = np.flatnonzero(self.tag == number << 3 | _BYTES)
-        start = self.payload[found]
-        return self.row[found], Messages(self.buffer, start, start + self.value[found])
+        parts = [(one.row[at], one.payload[at], one.value[at]) for one, at in self._with_tag(number << 3 | _BYTES)]
+        rows, start, length = map(np.concatenate, zip((np.empty(0, np.int64),) * 3, *parts, strict=True))
+        return rows, Messages(self.buffer, start, start + length)
+
+    def _with_tag(self, tag: int) -> Iterator[tuple[_Pass, Ints | slice]]:
+        """Messages of one writer mostly have the same field in the same place, which needs no search."""
+        for one in self.passes:
+            if one.lowest_tag <= tag <= one.highest_tag:
+                yield one, slice(None) if one.lowest_tag == one.highest_tag else np.flatnonzero(one.tag == tag)
 
 
 class TextPool:
@@ -189,7 +209,9 @@ class TextPool:
         return index
 
     def indexes(self, strings: Messages) -> Ints:
-        return np.fromiter(map(self.index, strings.raw()), np.int64, len(strings))
+        raws = strings.raw()
+        indexes = {raw: self.index(raw) for raw in dict.fromkeys(raws)}
+        return np.fromiter(map(indexes.__getitem__, raws), np.int64, len(raws))
 
     def __getitem__(self, index: int) -> str:
         return self._texts[index]
