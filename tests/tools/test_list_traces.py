@@ -1,3 +1,5 @@
+from benchmarks.writers.rocprof import write_csv
+from tests.engine.readers.loaded import SMALL_RUN
 from tests.synthetic.kernel_bundles import counter_pass, dispatch_folder, thread_trace
 from tracelens_mcp.synthetic import TraceBuilder
 
@@ -29,3 +31,10 @@ def test_each_kernel_capture_is_listed_once_by_its_top_folder(ask, tmp_path):
 
     assert result.kernel_captures == [str(tmp_path / "copy"), str(tmp_path / "gemm")]
     assert not result.warnings
+
+
+def test_a_csv_set_is_listed_by_its_kernel_table(ask, tmp_path):
+    write_csv(tmp_path, SMALL_RUN)
+    (row,) = ask("list_traces", path=tmp_path).result.rows
+    assert row.path == str(tmp_path / "7_kernel_trace.csv")
+    assert row.size_bytes == sum(path.stat().st_size for path in tmp_path.glob("*.csv"))

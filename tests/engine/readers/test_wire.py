@@ -36,6 +36,13 @@ def test_a_field_that_leaves_its_message_is_malformed(inner):
         buffer.repeated(1, 0, buffer.size)[0].decode()
 
 
+@pytest.mark.parametrize("cut", [b"\x0a\x05ab", b"\x12\x05ab", b"\x0a\x85", b"\x0a"])
+def test_a_field_cut_by_the_end_is_left_for_the_next_chunk(cut):
+    buffer = Buffer(b"\x0a\x01x\x10\x07" + cut)
+    messages, end = buffer.repeated(1, 0, buffer.size)
+    assert (messages.raw(), end) == ([b"x"], 5)
+
+
 @given(st.lists(st.tuples(any_width, st.integers(-1, 3), st.integers(0, 40))))
 def test_map_distinct_calls_once_per_distinct_row(table):
     seen = []
@@ -51,9 +58,12 @@ def test_map_distinct_calls_once_per_distinct_row(table):
         ("scale(float*) [clone .kd]", "scale(float*)"),
         ("_Znot_a_symbol", "_Znot_a_symbol"),
         ("f", "f"),
+        ("_Z1kI1AIiEEvv", "void k<A<int> >()"),
+        ("_Z1kIZ1gIiEvvEUlfE0_Evv", "void k<g<int>()::{lambda(float)#2}>()"),
+        ("_Z1kIZ1gvEUlvE_EvPKv", "void k<g()::{lambda()#1}>(void const*)"),
         ("_Z1f" + "P" * 100_000 + "i", "_Z1f" + "P" * 100_000 + "i"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_kernel_names_get_one_spelling(raw, name):
     assert kernel_name(raw) == name

@@ -117,14 +117,13 @@ class Assembly:
         blobs, (host_args, gpu_args) = _referenced(self._blobs, host.args, gpu.args)
         threads, (thread,) = _referenced(self.threads, host.thread)
         streams, (stream, waiting, awaited) = _referenced(self.streams, gpu.stream, syncs.stream, syncs.awaited_stream)
-        devices = {device: Device(device) for device in np.unique(gpu.device).tolist()}
-        devices.update((device.id, device) for device in process.devices)
+        described = {device.id: device for device in process.devices}
         metadata = Metadata(
             self.format,
             base_ns=self.clock_origin_ns + origin,
             rank=process.rank,
             visible_gpus=len(process.devices) or None,
-            devices=tuple(devices[device] for device in sorted(devices)),
+            devices=tuple(described.get(used, Device(used)) for used in np.unique(gpu.device).tolist()),
             threads=tuple(threads),
             streams=tuple(streams),
             notices=tuple(notices),

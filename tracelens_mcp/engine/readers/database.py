@@ -84,7 +84,7 @@ def quoted(name: str) -> str:
 def open_database(path: Path) -> Iterator[Database]:
     with ExitStack() as stack:
         file = path
-        if not _is_plain(path):
+        if not is_database(path):
             file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "inflated.db"
             with open_source(path) as source, file.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
@@ -104,7 +104,7 @@ def has_table(path: Path, head: bytes, prefix: str) -> bool:
     if not head.startswith(SQLITE_MAGIC):
         return False
     try:
-        if _is_plain(path):
+        if is_database(path):
             with open_database(path) as database:
                 return any(table.startswith(prefix) for table in database.tables)
     except TraceLensError:
@@ -112,7 +112,8 @@ def has_table(path: Path, head: bytes, prefix: str) -> bool:
     return prefix.encode() in head
 
 
-def _is_plain(path: Path) -> bool:
+def is_database(path: Path) -> bool:
+    """As it stands, with no unpacking."""
     with path.open("rb") as file:
         return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
 

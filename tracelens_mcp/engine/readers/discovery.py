@@ -145,6 +145,7 @@ def _input_of(file: Path, found: Format, siblings: Sequence[Path], access: Acces
     if found.set_key:
         key = found.set_key(file)
         members = [other for other in siblings if found.set_key(other) == key and access.allows(other)] or members
+        members.sort(key=found.set_order)
     return Input(found.name, tuple(dict.fromkeys(access.readable(member) for member in members)))
 
 

@@ -16,6 +16,8 @@ class Format:
     """One recording per rank or process. Runs in a parser process; faults of the input are TraceLensErrors."""
     set_key: Callable[[Path], str] | None = None
     """For a format that spreads one trace over files: those with one key, in one folder, are read together."""
+    set_order: Callable[[Path], int] = lambda _: 0
+    """The first file of a set is the one that answers name."""
 
 
 @dataclass(frozen=True)

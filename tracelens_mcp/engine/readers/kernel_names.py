@@ -6,6 +6,10 @@ from contextlib import suppress
 _DESCRIPTOR_SUFFIX = re.compile(r"( \[clone \.kd\]| \(\.kd\)|\.kd)$")
 # The demangler recurses on nested types, so a name without bounds could overflow its stack.
 _LONGEST_MANGLED = 8192
+# LLVM's 'lambda'(int) and 'lambda0'(int) are GNU's {lambda(int)#1} and #2. Parameters can hold lambdas of their own.
+_LAMBDA = re.compile(r"'lambda(\d{0,9})'(\((?:[^()']|\((?:[^()']|\([^()']*+\))*+\))*+\))")
+_INNER_RETURN_TYPE = re.compile(r"([<(]|, )void (?!const\b|volatile\b)(?=\w|\(anonymous)")  # of a lambda's function
+_CLOSING_TWICE = re.compile(r"(?<!operator)>(?=>)")
 
 
 def without_descriptor(raw: str) -> str:
@@ -20,5 +24,13 @@ def kernel_name(raw: str) -> str:
         from pycxxfilt import itanium_demangle
 
         with suppress(ValueError):
-            return itanium_demangle(name) or name
+            return _as_gnu_spells(itanium_demangle(name) or name)
     return name
+
+
+def _as_gnu_spells(name: str) -> str:
+    """torch.profiler and rocprofv3 demangle with libstdc++, and a name compares across formats only if it is equal."""
+    count = 1
+    while count:
+        name, count = _LAMBDA.subn(lambda found: f"{{lambda{found[2]}#{int(found[1] or -1) + 2}}}", name)
+    return _CLOSING_TWICE.sub("> ", _INNER_RETURN_TYPE.sub(r"\1", name))

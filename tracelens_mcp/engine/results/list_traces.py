@@ -5,7 +5,7 @@ from tracelens_mcp.engine.results.base import Model, Paged
 
 class TraceFile(Model):
     path: str
-    """For a format that spreads over files, the first; loading it loads them all."""
+    """For a set of CSV files, its kernel table; loading that loads them all."""
     format: str
     size_bytes: int
 

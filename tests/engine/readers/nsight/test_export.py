@@ -92,3 +92,12 @@ def test_a_database_in_wal_mode_gets_no_files_beside_it_and_its_views_are_not_ru
         database.execute("PRAGMA journal_mode = WAL")
     assert len(read_one(export).gpu) == 4
     assert list(export.parent.iterdir()) == [export]
+
+
+def test_kernels_are_named_as_other_profilers_name_them(tmp_path):
+    path = tmp_path / "report.sqlite"
+    strings = ["_Z1fILi4EEvPf", "void f<(int)4>(float *)", "_Zbroken", "g(int)"]
+    insert(path, "StringIds", "id value", enumerate(strings))
+    kernels = [(T0 + at, T0 + at + 1, 0, 7, at, PROCESS, *ids) for at, ids in enumerate([(0, 1), (2, 3), (None, 3)])]
+    insert(path, "CUPTI_ACTIVITY_KIND_KERNEL", f"{COMMON} mangledName demangledName", kernels)
+    assert rows(read_one(path), "gpu", "name") == ["void f<4>(float*)", "g(int)", "g(int)"]

@@ -77,3 +77,10 @@ def test_a_row_of_totals_is_not_a_kernel(tmp_path):
         file.write("Total,,2,6,,5,10000001800,10000003050" + ",0" * 11 + "\n")
     recording = read_one(tmp_path)
     assert (len(recording.gpu), notice_codes(recording)) == (4, ["malformed_events"])
+
+
+def test_the_regions_of_a_converted_database_belong_to_its_set(tmp_path):
+    kernels = write_csv(tmp_path, SMALL_RUN)
+    (tmp_path / "7_hip_api_trace.csv").rename(tmp_path / "7_regions_trace.csv")
+    for path in (kernels, tmp_path):
+        assert rows(read_one(path), "host", "name").count("hipLaunchKernel") == 2

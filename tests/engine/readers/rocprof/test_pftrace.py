@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import zlib
 
 import pytest
@@ -42,3 +43,27 @@ def test_another_programs_perfetto_trace_is_refused(tmp_path):
     (tmp_path / "browser.pftrace").write_bytes(trace.SerializeToString())
     with pytest.raises(TraceLensError, match="unsupported_format"):
         read_one(tmp_path)
+
+
+def converted(folder, suffix):
+    """Two processes on one sequence, annotated as `rocpd convert` does."""
+    trace, events = Trace(), []
+    trace.packet.add().clock_snapshot.clocks.add(clock_id=6)
+    for pid in (70, 80):
+        args = {"begin_ns": T0, "end_ns": T0 + pid, "corr_id": 1, "agent": "Agent-2", "stream_id": 5}
+        args |= {"grid_size": "8589934592 (x=4294967296, y=2, z=1)", "workgroup_size": "256 (x=256, y=1, z=1)"}
+        notes = [{"name": key, "string_value" if str(it) == it else "uint_value": it} for key, it in args.items()]
+        event = {"type": 1, "name": "k", "categories": ["kernel_dispatch"], "debug_annotations": notes}
+        trace.packet.add(trusted_packet_sequence_id=2, track_descriptor={"process": {"pid": pid}})
+        trace.packet.add(trusted_packet_sequence_id=2, track_event=event)
+        events.append({"ph": "b", "cat": "kernel_dispatch", "name": "k", "pid": pid, "args": args})
+    content = trace.SerializeToString() if suffix == "pftrace" else json.dumps({"traceEvents": events}).encode()
+    (folder / f"out_results.{suffix}").write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize("suffix", ["pftrace", "json"])
+def test_converted_databases_keep_their_processes_streams_and_sizes(tmp_path, suffix):
+    launch = {"grid": [2**25, 1, 1], "block": [256, 1, 1]}
+    found = [rows(recording, "gpu", "end stream args") for recording in read_all(converted(tmp_path, suffix))]
+    assert found == [[(70, "5", launch)], [(80, "5", launch)]]

@@ -10,6 +10,7 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.readers.assembly import COPY_NAMES, Assembly
 from tracelens_mcp.engine.readers.database import Database
 from tracelens_mcp.engine.readers.distinct import map_distinct
+from tracelens_mcp.engine.readers.kernel_names import kernel_name
 from tracelens_mcp.engine.readers.nsight.host import ID_BITS
 from tracelens_mcp.engine.text import plural
 from tracelens_mcp.engine.trace.columns import NONE, Ints
@@ -32,8 +33,10 @@ _SYNC_KINDS = {1: SyncKind.EVENT, 2: SyncKind.STREAM_WAIT_EVENT, 3: SyncKind.STR
 
 def read_kernels(database: Database, assembly: Assembly) -> None:
     @cache
-    def name(string_id: int) -> int:
-        return assembly.kernel(database.text("StringIds", "value", string_id))
+    def name(mangled_id: int, demangled_id: int) -> int:
+        """nsys spells `f<4>(float*)` as `f<(int)4>(T1 *)`, which would match no other profiler's name."""
+        own = kernel_name(database.text("StringIds", "value", mangled_id) or "_Z")
+        return assembly.kernel(database.text("StringIds", "value", demangled_id) if own.startswith("_Z") else own)
 
     def launch(*values: int) -> int:
         registers, static, dynamic = values[6:]
@@ -46,9 +49,10 @@ def read_kernels(database: Database, assembly: Assembly) -> None:
             }
         )
 
-    for batch in database.batches("CUPTI_ACTIVITY_KIND_KERNEL", f"{_COMMON} demangledName {_LAUNCH}"):
+    for batch in database.batches("CUPTI_ACTIVITY_KIND_KERNEL", f"{_COMMON} mangledName demangledName {_LAUNCH}"):
         args = map_distinct(launch, *(batch[column] for column in _LAUNCH.split()))
-        _add(assembly, batch, GpuKind.KERNEL, name=map_distinct(name, batch["demangledName"]), args=args)
+        names = map_distinct(name, batch["mangledName"], batch["demangledName"])
+        _add(assembly, batch, GpuKind.KERNEL, name=names, args=args)
 
 
 def read_graphs(database: Database, assembly: Assembly) -> None:

@@ -23,7 +23,9 @@ PFTRACE = Format(
     "rocprofv3-pftrace", lambda path, head: bool(_FIRST_PACKET.match(head)), lazy_reader(f"{__name__}.pftrace")
 )
 TRACECONV = Format("rocprofv3-traceconv", _is_conversion, lazy_reader(f"{__name__}.traceconv"))
-CSV = Format("rocprofv3-csv", csv_layout.has_events, lazy_reader(f"{__name__}.csv_set"), csv_layout.set_key)
+CSV = Format(
+    "rocprofv3-csv", csv_layout.has_events, lazy_reader(f"{__name__}.csv_set"), csv_layout.set_key, csv_layout.set_order
+)
 
 FORMATS = (ROCPD, JSON, PFTRACE, TRACECONV, CSV)
 """Those that hold more come first."""

@@ -16,7 +16,8 @@ TELLING_COLUMNS: dict[TableKind, set[str]] = {
     "agents": {"logical_node_id", "agent_type"},
 }
 _SET_MEMBER = re.compile(
-    r"(.*?)_?(kernel_trace|memory_copy_trace|[a-z]+_api_trace|agent_info)\.[ct]sv(\.(gz|zstd?))?", re.IGNORECASE
+    r"(.*?)_?(kernel_trace|memory_copy_trace|[a-z]+_api_trace|regions_trace|agent_info)\.[ct]sv(\.(gz|zstd?))?",
+    re.IGNORECASE,
 )
 _LINES_BEFORE_HEADER = 10
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|$)")
@@ -50,6 +51,12 @@ def layout_of(head: bytes) -> Layout | None:
 def has_events(path: Path, head: bytes) -> bool:
     layout = layout_of(head)
     return layout is not None and layout.table != "agents"
+
+
+def set_order(path: Path) -> int:
+    """The kernel table stands for its set, and the agent table comes last."""
+    member = _SET_MEMBER.fullmatch(path.name)
+    return {"kernel_trace": -1, "agent_info": 1}.get(member[2].lower(), 0) if member else 0
 
 
 def set_key(path: Path) -> str:

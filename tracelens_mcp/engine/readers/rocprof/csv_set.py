@@ -13,10 +13,10 @@ from tracelens_mcp.engine.readers.rocprof.records import (
     Copies,
     Dispatches,
     RocprofAssembly,
-    agent_number,
     direction_of,
     gpu_device,
     host_kind,
+    number_in,
 )
 from tracelens_mcp.engine.readers.source import read_head
 from tracelens_mcp.engine.text import plural
@@ -109,7 +109,7 @@ class _SetReader:
 
     def _device(self, label: str) -> int:
         """Agents are numbered with the CPUs. Without the agent table, the file's number has to do."""
-        number = agent_number(label)
+        number = number_in(label)
         return self.gpus[number].id if number in self.gpus and not label.startswith("GPU") else number
 
     def _processes(self, batch: Batch) -> Ints:

@@ -14,8 +14,8 @@ from tracelens_mcp.engine.limits import EVENT_BYTES
 from tracelens_mcp.engine.progress import check_cancelled
 from tracelens_mcp.engine.readers.distinct import map_distinct
 from tracelens_mcp.engine.readers.rocprof import PFTRACE
-from tracelens_mcp.engine.readers.rocprof.records import RocprofAssembly, agent_number
-from tracelens_mcp.engine.readers.rocprof.slices import AGENT_ANNOTATIONS, ANNOTATIONS, add_slices
+from tracelens_mcp.engine.readers.rocprof.records import RocprofAssembly, number_in
+from tracelens_mcp.engine.readers.rocprof.slices import ANNOTATIONS, LABELS, add_slices
 from tracelens_mcp.engine.readers.source import open_source
 from tracelens_mcp.engine.readers.wire import Buffer, Fields, Malformed, TextPool, as_text, spread
 from tracelens_mcp.engine.text import plural
@@ -32,7 +32,6 @@ _COLUMNS = {name: column for column, name in enumerate(ANNOTATIONS)}
 class _State:
     """What one writer has interned since it last cleared its state: ids, mapped to the reader's texts."""
 
-    pid: int
     categories: dict[int, int] = field(default_factory=dict)
     names: dict[int, int] = field(default_factory=dict)
     annotations: dict[int, int] = field(default_factory=dict)
@@ -77,6 +76,7 @@ class _Reader:
         self._unnamed = self._texts.index(b"")
         self._states: list[_State] = []
         self._current: dict[int, int] = {}
+        self._pid = 0
 
     def feed(self, data: bytes, *, inflated: bool = False) -> bytes:
         """Reads the whole packets, and returns the bytes after them."""
@@ -87,7 +87,7 @@ class _Reader:
         self._read_definitions(fields, states)
         rows, events = fields.children(_Packet.TRACK_EVENT_FIELD_NUMBER)
         self.has_events |= len(rows) > 0 or len(fields.children(_Packet.FTRACE_EVENTS_FIELD_NUMBER)[0]) > 0
-        self._read_events(events.decode(), states[rows])
+        self._read_events(events.decode(), states[rows], self._pids_of(fields)[rows])
         for compressed in fields.children(_Packet.COMPRESSED_PACKETS_FIELD_NUMBER)[1].raw():
             if inflated or self.feed(zlib.decompressobj().decompress(compressed, EVENT_BYTES.value), inflated=True):
                 raise Malformed
@@ -107,8 +107,18 @@ class _Reader:
         return states
 
     def _new_state(self) -> int:
-        self._states.append(_State(max((state.pid for state in self._states[-1:]), default=0)))
+        self._states.append(_State())
         return len(self._states) - 1
+
+    def _pids_of(self, packets: Fields) -> Ints:
+        """Processes are written one after another, each behind the tracks that name it."""
+        pids = np.full(packets.count, self._pid)
+        rows, descriptors = packets.children(_Packet.TRACK_DESCRIPTOR_FIELD_NUMBER)
+        for row, raw in sorted(zip(rows.tolist(), descriptors.raw(), strict=True)):
+            track = schema.TrackDescriptor.FromString(raw)
+            if (pid := track.process.pid or track.thread.pid) and pid != self._pid:
+                pids[row:] = self._pid = pid
+        return pids
 
     def _read_definitions(self, packets: Fields, states: Ints) -> None:
         rows, definitions = packets.children(_Packet.INTERNED_DATA_FIELD_NUMBER)
@@ -117,23 +127,17 @@ class _Reader:
             state.categories.update((one.iid, self._texts.index(_utf8(one.name))) for one in data.event_categories)
             state.names.update((one.iid, self._texts.index(_utf8(one.name))) for one in data.event_names)
             state.annotations.update((one.iid, _COLUMNS.get(one.name, NONE)) for one in data.debug_annotation_names)
-            state.strings.update(
-                (one.iid, agent_number(as_text(one.str))) for one in data.debug_annotation_string_values
-            )
-        rows, descriptors = packets.children(_Packet.TRACK_DESCRIPTOR_FIELD_NUMBER)
-        for index, raw in zip(states[rows].tolist(), descriptors.raw(), strict=True):
-            track = schema.TrackDescriptor.FromString(raw)
-            self._states[index].pid = track.process.pid or track.thread.pid or self._states[index].pid
+            state.strings.update((one.iid, number_in(as_text(one.str))) for one in data.debug_annotation_string_values)
         for raw in packets.children(_Packet.TRACE_STATS_FIELD_NUMBER)[1].raw():
             buffers = schema.TraceStats.FromString(raw).buffer_stats
             self.lost_chunks = max(
                 self.lost_chunks, sum(one.chunks_discarded + one.chunks_overwritten for one in buffers)
             )
 
-    def _read_events(self, events: Fields, states: Ints) -> None:
+    def _read_events(self, events: Fields, states: Ints, pids: Ints) -> None:
         """A slice's first event holds both its times, so the others are passed over."""
         slices = dict(zip(ANNOTATIONS, self._annotations(events, states), strict=True))
-        slices["pid"] = map_distinct(lambda state: self._states[state].pid, states)
+        slices["pid"] = pids
         slices["category"] = map_distinct(
             lambda state, iid: self._states[state].categories.get(iid, self._unnamed),
             *(states, events.integers(_Event.CATEGORY_IIDS_FIELD_NUMBER)),
@@ -159,12 +163,12 @@ class _Reader:
         rows, inline = annotations.children(_Annotation.NAME_FIELD_NUMBER)
         names[rows] = [_COLUMNS.get(as_text(raw), NONE) for raw in inline.raw()]
         values = annotations.integers(_Annotation.UINT_VALUE_FIELD_NUMBER, _Annotation.INT_VALUE_FIELD_NUMBER)
-        is_agent = (names != NONE) & (names < len(AGENT_ANNOTATIONS))
+        is_label = (names != NONE) & (names < len(LABELS))
         rows, labels = annotations.children(_Annotation.STRING_VALUE_FIELD_NUMBER)
-        texts = self._texts.indexes(labels.take(is_agent[rows]))
-        values[rows[is_agent[rows]]] = map_distinct(lambda text: agent_number(self._texts[text]), texts)
+        texts = self._texts.indexes(labels.take(is_label[rows]))
+        values[rows[is_label[rows]]] = map_distinct(lambda text: number_in(self._texts[text]), texts)
         iids = annotations.integers(_Annotation.STRING_VALUE_IID_FIELD_NUMBER)
-        rows = np.flatnonzero(is_agent & (iids != NONE))
+        rows = np.flatnonzero(is_label & (iids != NONE))
         values[rows] = map_distinct(
             lambda state, iid: self._states[state].strings.get(iid, NONE), states[rows], iids[rows]
         )

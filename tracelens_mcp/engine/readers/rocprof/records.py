@@ -74,9 +74,9 @@ def direction_of(operation: str) -> int:
     return Direction.__members__.get(operation.upper().removeprefix("MEMORY_COPY_"), Direction.UNKNOWN)
 
 
-def agent_number(label: str) -> int:
-    """From "7", "Agent 7", "Agent-7" or "GPU 5"."""
-    found = re.search(r"\d{1,9}", label)
+def number_in(label: str) -> int:
+    """The first number of "7", "Agent 7", "Agent-7", "GPU 5" or "512 (x=64, y=8, z=1)"."""
+    found = re.search(r"\d{1,18}", label)
     return int(found[0]) if found else NONE
 
 

@@ -1,5 +1,6 @@
 """A rocpd database. Only the tables and columns named here are touched: others hold the environment."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
+from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.readers.database import Database, open_database
 from tracelens_mcp.engine.readers.distinct import map_distinct
+from tracelens_mcp.engine.readers.kernel_names import kernel_name
 from tracelens_mcp.engine.readers.rocprof import ROCPD
 from tracelens_mcp.engine.readers.rocprof.records import (
     Calls,
@@ -26,9 +29,14 @@ from tracelens_mcp.engine.trace.tables import Device, HostKind, Recording
 Details = TypeVar("Details", bound=msgspec.Struct)
 
 _AGENTS = "rocpd_info_agent"
-_SIZES = (
+LAUNCH_SIZES = (
     "grid_size_x grid_size_y grid_size_z workgroup_size_x workgroup_size_y workgroup_size_z "
     "group_segment_size private_segment_size"
+)
+_COUNTERS_RECORDED = Notice(
+    "counters_recorded",
+    "This run collected counters, which runs kernels one at a time with pauses between them: idle time and overlap "
+    "are not the job's own. counters reads the counters; for a timeline, record again without --pmc.",
 )
 
 
@@ -40,16 +48,54 @@ class _AgentDetails(msgspec.Struct):
     cu_count: int | None = None
     wave_front_size: int | None = None
     max_engine_clk_fcompute: int | None = None
+    num_xcc: int | None = None
 
 
 def read(files: Sequence[Path]) -> list[Recording]:
     recordings: list[Recording] = []
     with open_database(files[0]) as database:
-        # Each recorded process has its own tables, told apart by a suffix; a merged file has several sets.
-        for suffix in sorted(table.removeprefix(_AGENTS) for table in database.tables if table.startswith(_AGENTS)):
+        for suffix in table_suffixes(database):
+            _check_schema(database, suffix, files[0])
             recordings += _TableSet(database, suffix).read()
     working = [recording for recording in recordings if len(recording.gpu)]
     return working or recordings[:1] or RocprofAssembly(ROCPD.name).finish()
+
+
+def table_suffixes(database: Database) -> list[str]:
+    """Each recorded process has its own tables, told apart by a suffix; a merged file has several sets."""
+    return sorted(table.removeprefix(_AGENTS) for table in database.tables if table.startswith(_AGENTS))
+
+
+def gpu_agents(database: Database, suffix: str) -> Iterator[tuple[int, Device, int | None]]:
+    """Each GPU's agent id, its description and its number of dies."""
+    columns = "id type:text type_index product_name:text name:text extdata:text"
+    for agent, kind, ordinal, product, gfx, extdata in database.rows(_AGENTS + suffix, columns):
+        if kind == "GPU" and ordinal is not None:
+            details = _decoded(extdata, _AgentDetails)
+            figures = (details.cu_count, details.wave_front_size, details.max_engine_clk_fcompute)
+            yield agent, gpu_device(ordinal, product, gfx, *figures), details.num_xcc
+
+
+def symbol_name(database: Database, suffix: str, kernel: int) -> str | None:
+    table = f"rocpd_info_kernel_symbol{suffix}"
+    texts = (database.text(table, column, kernel) for column in ("display_name", "kernel_name"))
+    return next(map(kernel_name, filter(None, texts)), None)
+
+
+def has_counters(database: Database, suffix: str) -> bool:
+    """Of dispatches. ROCm Systems Profiler keeps its samples of power and temperature in the same table."""
+    first = next(database.rows(f"rocpd_pmc_event{suffix}", "event_id"), None)
+    return first is not None and first in database.rows(f"rocpd_kernel_dispatch{suffix}", "event_id")
+
+
+def _check_schema(database: Database, suffix: str, path: Path) -> None:
+    columns = database.columns(f"rocpd_kernel_dispatch{suffix}")
+    if columns and "start" not in columns:
+        raise TraceLensError(
+            "unsupported_format",
+            f"{path} has another rocpd schema than version 3. Convert it, then load the result: "
+            f"rocpd convert -i {shlex.quote(str(path))} --output-format csv",
+        )
 
 
 class _TableSet:
@@ -57,7 +103,7 @@ class _TableSet:
         self._database, self._suffix = database, suffix
         self._assembly = RocprofAssembly(ROCPD.name)
         self._string = cache(lambda string_id: database.text(f"rocpd_string{suffix}", "string", string_id) or "")
-        self._gpus = dict(self._read_gpus())
+        self._gpus = {agent: device for agent, device, _ in gpu_agents(database, suffix)}
         events = database.whole(f"rocpd_event{suffix}", "id stack_id category_id")
         order = np.argsort(events["id"])
         self._events = {name: values[order] for name, values in events.items()}
@@ -66,26 +112,11 @@ class _TableSet:
         self._read_kernels()
         self._read_copies()
         self._read_regions()
+        if has_counters(self._database, self._suffix):
+            self._assembly.notices.append(_COUNTERS_RECORDED)
         for process in self._assembly.processes.values():
             process.devices = list(self._gpus.values())
         return self._assembly.finish()
-
-    def _read_gpus(self) -> Iterator[tuple[int, Device]]:
-        columns = "id type:text type_index product_name:text name:text extdata:text"
-        for agent, kind, ordinal, product, gfx, extdata in self._database.rows(_AGENTS + self._suffix, columns):
-            if kind == "GPU" and ordinal is not None:
-                details = _decoded(extdata, _AgentDetails)
-                yield (
-                    agent,
-                    gpu_device(
-                        ordinal,
-                        product,
-                        gfx,
-                        details.cu_count,
-                        details.wave_front_size,
-                        details.max_engine_clk_fcompute,
-                    ),
-                )
 
     def _batches(self, table: str, columns: str) -> Iterator[dict[str, Ints]]:
         """Rows joined to their events. Calls and GPU work are linked by `stack_id`, not by `correlation_id`."""
@@ -105,10 +136,9 @@ class _TableSet:
 
         @cache
         def name(kernel: int) -> int:
-            texts = (self._database.text(symbols, column, kernel) for column in ("display_name", "kernel_name"))
-            return self._assembly.kernel(next(filter(None, texts), None))
+            return self._assembly.kernel(symbol_name(self._database, self._suffix, kernel))
 
-        for batch in self._batches("rocpd_kernel_dispatch", f"agent_id kernel_id stream_id queue_id {_SIZES}"):
+        for batch in self._batches("rocpd_kernel_dispatch", f"agent_id kernel_id stream_id queue_id {LAUNCH_SIZES}"):
             symbol = map_distinct(lambda kernel: symbol_rows.get(kernel, NONE), batch["kernel_id"])
             registers = (lookup(values, symbol) for values in counts.values())
             dispatches = Dispatches.of(
@@ -117,7 +147,7 @@ class _TableSet:
                 device=self._device(batch["agent_id"]),
                 stream=batch["stream_id"],
                 queue=batch["queue_id"],
-                args=self._assembly.launches(*(batch[size] for size in _SIZES.split()), *registers),
+                args=self._assembly.launches(*(batch[size] for size in LAUNCH_SIZES.split()), *registers),
             )
             self._assembly.add_dispatches(batch["pid"], dispatches)
 

@@ -15,11 +15,11 @@ from tracelens_mcp.engine.readers.rocprof.records import (
 )
 from tracelens_mcp.engine.trace.columns import NONE, Ints
 
-AGENT_ANNOTATIONS = ("agent", "src_agent", "dst_agent")
-"""Numbers in older files, and labels such as "Agent-2" in newer ones."""
+LABELS = ("agent", "src_agent", "dst_agent", "queue", "grid_size", "workgroup_size")
+"""Numbers, or text that starts with one: "Agent-2" in newer files, "512 (x=64, y=8, z=1)" from `rocpd convert`."""
 ANNOTATIONS = (
-    *AGENT_ANNOTATIONS,
-    *("begin_ns", "end_ns", "corr_id", "tid", "queue", "stream_ID", "copy_bytes", "grid_size", "workgroup_size"),
+    *LABELS,
+    *("begin_ns", "end_ns", "corr_id", "tid", "stream_ID", "stream_id", "copy_bytes"),
     *("group_segment_size", "private_segment_size", "LDS_Block_Size", "Scratch_Size"),
     *("VGPR_Count", "Accum_VGPR_Count", "SGPR_Count"),
 )
@@ -31,12 +31,13 @@ def add_slices(assembly: RocprofAssembly, text_of: Callable[[int], str], slices:
         chosen = slices["category"] == category
         rows = {name: values[chosen] for name, values in slices.items()}
         timed = {"start": rows["begin_ns"], "end": rows["end_ns"], "correlation": rows["corr_id"]}
+        stream = np.maximum(rows["stream_ID"], rows["stream_id"])
         if text_of(category) == "kernel_dispatch":
             dispatches = Dispatches.of(
                 **timed,
                 name=map_distinct(lambda text: assembly.kernel(text_of(text)), rows["name"]),
                 device=rows["agent"],
-                stream=rows["stream_ID"],
+                stream=stream,
                 queue=rows["queue"],
                 args=_launches(assembly, rows),
             )
@@ -47,7 +48,7 @@ def add_slices(assembly: RocprofAssembly, text_of: Callable[[int], str], slices:
                 direction=map_distinct(lambda text: direction_of(text_of(text)), rows["name"]),
                 source=rows["src_agent"],
                 destination=rows["dst_agent"],
-                stream=rows["stream_ID"],
+                stream=stream,
                 bytes=rows["copy_bytes"],
             )
             assembly.add_copies(rows["pid"], copies)

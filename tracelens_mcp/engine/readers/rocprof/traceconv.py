@@ -11,13 +11,13 @@ from tracelens_mcp.engine.progress import check_cancelled
 from tracelens_mcp.engine.readers.jsonstream import open_json
 from tracelens_mcp.engine.readers.rocprof import TRACECONV
 from tracelens_mcp.engine.readers.rocprof.json_values import Whole, columns_of, finish_json
-from tracelens_mcp.engine.readers.rocprof.records import RocprofAssembly, agent_number
-from tracelens_mcp.engine.readers.rocprof.slices import AGENT_ANNOTATIONS, ANNOTATIONS, add_slices
+from tracelens_mcp.engine.readers.rocprof.records import RocprofAssembly, number_in
+from tracelens_mcp.engine.readers.rocprof.slices import ANNOTATIONS, LABELS, add_slices
 from tracelens_mcp.engine.trace.columns import NONE
 from tracelens_mcp.engine.trace.tables import Interner, Recording
 
 _Args: Any = msgspec.defstruct(
-    "Args", [(name, Whole | str if name in AGENT_ANNOTATIONS else Whole, NONE) for name in ANNOTATIONS], gc=False
+    "Args", [(name, Whole | str if name in LABELS else Whole, NONE) for name in ANNOTATIONS], gc=False
 )
 _COLUMNS = ("category", "name", "pid", *ANNOTATIONS)
 
@@ -30,21 +30,21 @@ class _Event(msgspec.Struct, gc=False):
     args: _Args | None = None
 
 
-class _Agents(dict[int | str, int]):
+class _Numbers(dict[int | str, int]):
     def __missing__(self, label: int | str) -> int:
-        self[label] = number = agent_number(label) if isinstance(label, str) else label
+        self[label] = number = number_in(label) if isinstance(label, str) else label
         return number
 
 
 def read(files: Sequence[Path]) -> list[Recording]:
-    assembly, agents = RocprofAssembly(TRACECONV.name), _Agents()
+    assembly, number_of, labels = RocprofAssembly(TRACECONV.name), _Numbers().__getitem__, len(LABELS)
     with open_json(files[0]) as stream:
         for batch in stream.array_under("traceEvents", _Event, check_depth=False):
             check_cancelled()
             texts: Interner[str] = Interner()
             # A kernel is a pair of events, of which the first holds both times.
             rows = (
-                (texts[e.cat], texts[e.name], e.pid, agents[args[0]], agents[args[1]], agents[args[2]], *args[3:])
+                (texts[e.cat], texts[e.name], e.pid, *map(number_of, args[:labels]), *args[labels:])
                 for e in batch.items
                 if e.ph in "XBb" and e.args is not None and (args := astuple(e.args))
             )
