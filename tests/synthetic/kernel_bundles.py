@@ -4,6 +4,8 @@ import csv
 import json
 from pathlib import Path
 
+from benchmarks.writers.nsight import insert
+
 LOOP = "/src/flydsl/gemm.py"
 
 # text, source line, latency and stall of one execution. Lines 3 to 9 are a loop.
@@ -74,15 +76,48 @@ def bundle(root, *, lds=16384, grid=256 * 2048, **trace):
 
 
 def counter_pass(path, *dispatches):
-    """Each dispatch is a dict of counters, and may set id, kernel, ns, grid, vgprs, lds and scratch."""
+    """Each dispatch is a dict of counters, and may set id, kernel, ns, grid, vgprs, agprs, lds and scratch."""
     header = "Dispatch_Id Kernel_Name Grid_Size Workgroup_Size LDS_Block_Size Scratch_Size VGPR_Count Accum_VGPR_Count"
     rows = [[*header.split(), "Counter_Name", "Counter_Value", "Start_Timestamp", "End_Timestamp"]]
     for place, given in enumerate(dispatches, 1):
         own = {"id": place, "kernel": "copy(float*)", "grid": 2**20, "lds": 0, "scratch": 0, "vgprs": 8, "ns": 1000}
         own |= given
-        launch = [own["id"], own["kernel"], own["grid"], 256, own["lds"], own["scratch"], own["vgprs"], 0]
+        launch = [
+            own["id"],
+            own["kernel"],
+            own["grid"],
+            256,
+            own["lds"],
+            own["scratch"],
+            own["vgprs"],
+            own.get("agprs", 0),
+        ]
         rows += [[*launch, name, value, 2**60, 2**60 + own["ns"]] for name, value in own.items() if name[0].isupper()]
     return write_csv(path, rows)
+
+
+def counter_database(folder, counters, event=3):
+    """A rocpd file with one dispatch, whose event is 3. Each counter has a value for each of its instances."""
+    sizes = " ".join(f"{size}_size_{axis}" for size in ("grid", "workgroup") for axis in "xyz")
+    tables = {
+        "info_agent": (
+            "id type type_index product_name name extdata",
+            [(2, "GPU", 0, "AMD Instinct MI300X", "gfx942", '{"cu_count": 304, "num_xcc": 8}')],
+        ),
+        "info_kernel_symbol": ("id display_name arch_vgpr_count accum_vgpr_count", [(1, "_Z4copyPf.kd", 60, 4)]),
+        "kernel_dispatch": (
+            f"event_id dispatch_id kernel_id agent_id pid start end group_segment_size {sizes}",
+            [(3, 5, 1, 2, 7, 1000, 3000, 32768, 512, 2, 1, 256, 1, 1)],
+        ),
+        "info_pmc": ("id name", enumerate(counters)),
+        "pmc_event": (
+            "event_id pmc_id value",
+            [(event, pmc, value) for pmc, values in enumerate(counters.values()) for value in values],
+        ),
+    }
+    for table, (columns, rows) in tables.items():
+        insert(folder / "7_results.db", f"rocpd_{table}_0000", columns, rows)
+    return folder / "7_results.db"
 
 
 _NSIGHT_LAUNCH = ["ID", "Process ID", "Kernel Name", "Block Size", "Grid Size", "CC"]

@@ -219,3 +219,36 @@ def test_a_large_kernel_with_long_paths_fits_the_answer(ask, tmp_path):
     assert len(answer.result.model_dump_json()) <= 10_000
     assert answer.result.hotspots[0].waitcnt_source_count == 30
     assert len(ask("bubbles", bundle=folder, limit=200).result.model_dump_json()) <= 30_000
+
+
+def test_waits_on_shuffles_are_not_blamed_on_lds(ask, tmp_path):
+    code = with_stall(5, 900)
+    code[3] = ("ds_bpermute_b32 v4, v9, v5", 21, 404, 400)
+    result = ask("bubbles", bundle=make.bundle(tmp_path, code=code, lds=0)).result
+    assert result.stall_taxonomy.lgkmcnt_by_producer == {"smem": 200, "shuffle": 3600}
+    assert ([each.rule for each in result.recommendations], result.occupancy.lds_bytes) == (["shuffles", "prefetch"], 0)
+    assert result.recommendations[0].evidence.signal == "this part of lgkmcnt, % of stall"
+
+
+@pytest.mark.parametrize(
+    ("reason", "shared_bytes", "tensor_pct", "rule"),
+    [
+        ("mio_throttle", 4096, 0, "fewer_lds_accesses"),
+        ("short_scoreboard", 4096, 0, "lds_earlier"),
+        ("short_scoreboard", 0, 0, "less_math"),
+        ("long_scoreboard", 4096, 90, "less_matrix_work"),
+        ("barrier", 4096, 90, "less_matrix_work"),
+    ],
+)
+def test_advice_on_a_stall_allows_for_what_the_counters_say(ask, tmp_path, reason, shared_bytes, tensor_pct, rule):
+    metrics = {
+        f"smsp__average_warps_issue_stalled_{reason}_per_issue_active.ratio": ("inst", 9),
+        "smsp__average_warps_issue_stalled_selected_per_issue_active.ratio": ("inst", 1),
+        "launch__shared_mem_per_block_static": ("byte/block", shared_bytes),
+        "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": ("", 0),
+        "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum": ("", 40),
+        "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": ("%", tensor_pct),
+        "sm__throughput.avg.pct_of_peak_sustained_elapsed": ("%", tensor_pct),
+    }
+    result = ask("bubbles", bundle=make.nsight_raw(tmp_path / "raw.csv", metrics)).result
+    assert [each.rule for each in result.recommendations] == [rule]

@@ -87,13 +87,91 @@ def test_the_bound_comes_from_utilisation(ask, tmp_path, busy_pct, bound):
     result = counted(ask, tmp_path, counters)
     assert (result.roofline.bound, result.roofline.utilisation_pct) == (bound, {"HBM": 10, "MFMA": busy_pct})
     assert result.compute.mfma_inst_frac == 0.25
-    assert (result.occupancy.waves_per_cu, result.recommendations) == (4, [])  # low occupancy alone is no cause
+    assert result.occupancy.waves_per_cu == 4  # low occupancy alone is no cause
+    assert [each.rule for each in result.recommendations] == ["less_matrix_work"] * (bound == "compute")
 
 
-def test_gfx950_registers_are_doubled_and_spills_get_advice(ask, tmp_path):
-    result = counted(ask, tmp_path, {"SQ_WAVES": 1, "vgprs": 80, "scratch": 64}, gpu=None, arch="MI350X")
-    assert (result.occupancy.vgpr_alloc, result.occupancy.waves_per_cu) == (160, 12)
+@pytest.mark.parametrize(
+    ("vgprs", "neighbour", "alloc", "waves"),
+    [
+        (80, {"vgprs": 12}, 160, 12),  # no allocation is 12, so this profiler halves them
+        (80, {"vgprs": 12, "agprs": 4}, 80, 24),  # one that halves them reports no AGPRs
+        (80, {}, None, None),
+        (24, {}, None, 32),  # 24 and 48 both allow every wave
+    ],
+)
+def test_gfx950_registers_are_doubled_only_where_the_file_shows_them_halved(
+    ask, tmp_path, vgprs, neighbour, alloc, waves
+):
+    launches = [{"SQ_WAVES": 1, "vgprs": vgprs}, {"SQ_WAVES": 1, "kernel": "other()", **neighbour}]
+    occupancy = counted(ask, tmp_path, *launches, gpu=None, arch="MI350X", kernel="copy").occupancy
+    assert (occupancy.vgpr_alloc, occupancy.waves_per_cu) == (alloc, waves)
+
+
+def test_spills_get_advice(ask, tmp_path):
+    result = counted(ask, tmp_path, {"SQ_WAVES": 1, "scratch": 64})
     assert [each.rule for each in result.recommendations] == ["spills"]
+
+
+@pytest.mark.parametrize(
+    ("counters", "lds_bytes", "rules"),
+    [
+        ({"SQ_LDS_BANK_CONFLICT": 50, "SQ_LDS_IDX_ACTIVE": 100}, None, ["bank_conflicts"]),
+        ({"SQ_LDS_BANK_CONFLICT": 0, "SQ_LDS_IDX_ACTIVE": 0}, 0, []),
+        ({"SQ_WAVES": 1}, None, []),
+    ],
+)
+def test_a_launch_with_no_static_lds_may_have_dynamic_lds(ask, tmp_path, counters, lds_bytes, rules):
+    result = counted(ask, tmp_path, counters)
+    assert (result.occupancy.lds_bytes, [each.rule for each in result.recommendations]) == (lds_bytes, rules)
+
+
+def test_a_counter_that_two_passes_of_one_file_hold_is_not_added_up(ask, tmp_path):
+    header = ["Dispatch_ID", "Kernel_Name", "Counter_Name", "Counter_Value", "Start_Timestamp", "End_Timestamp"]
+    first = [[0, "k", "SQ_WAVES", 64, 100, 200], [0, "k", "TCC_HIT", 10, 100, 200], [0, "k", "TCC_HIT", 20, 100, 200]]
+    second = [[0, "k", "SQ_WAVES", 64, 700, 800], [0, "k", "TCC_MISS", 10, 700, 800]]
+    result = ask("counters", bundle=make.write_csv(tmp_path / "pmc_perf.csv", [header, *first, *second])).result
+    assert (result.dispatches, result.occupancy.waves_dispatched, result.memory.l2_hit_rate) == (1, 64, 75)
+
+
+def test_the_thread_trace_command_is_for_the_launch_that_was_counted(ask, tmp_path):
+    launches = [{"SQ_WAVES": 1, "grid": 256}, {"SQ_WAVES": 1, "kernel": "other()"}, {"SQ_WAVES": 9, "ns": 9000}]
+    with pytest.raises(TraceLensError, match=r"--kernel-iteration-range '\[2\]'"):
+        ask("bubbles", bundle=make.counter_pass(tmp_path / "counters.csv", *launches))
+
+
+def test_rdna_is_asked_for_its_own_counters(ask, tmp_path):
+    result = counted(ask, tmp_path, {"FETCH_SIZE": 1}, gpu=("gfx1100", "Radeon", 96))
+    assert result.missing[0].counters == ["WRITE_SIZE", "L2CacheHit", "LDSBankConflict", "MemUnitBusy"]
+    assert result.memory.note is None
+
+
+def test_a_database_gives_its_counters_summed_over_their_instances(ask, tmp_path):
+    path = make.counter_database(tmp_path, {"TCC_HIT": [10, 20], "TCC_MISS": [4, 6], "FETCH_SIZE": [2.5]})
+    for bundle in (path, tmp_path):
+        result = ask("counters", bundle=bundle).result
+        assert (result.kernel, result.capture.dispatch, result.capture.arch) == ("copy(float*)", 5, "MI300X")
+        assert (result.time_us, result.memory.l2_hit_rate, result.memory.read_bytes) == (2, 75, 2560)
+        assert (result.capture.grid_threads, result.occupancy.lds_bytes) == (1024, 32768)
+        assert (result.occupancy.vgpr_alloc, result.occupancy.waves_per_cu) == (64, 8)
+    assert "counters_recorded" in codes(ask("load_trace", path=path).result)
+    assert ask("list_traces", path=tmp_path).result.kernel_captures == [str(tmp_path)]
+
+
+def test_a_run_written_as_database_and_as_csv_counts_once(ask, tmp_path):
+    make.counter_database(tmp_path, {"SQ_WAVES": [4]})
+    assert counted(ask, tmp_path, {"SQ_WAVES": 4, "id": 5, "grid": 1024}).total_dispatches == 1
+
+
+def test_samples_that_belong_to_no_dispatch_are_no_capture(ask, tmp_path):
+    with pytest.raises(TraceLensError, match="unsupported_format"):
+        ask("counters", bundle=make.counter_database(tmp_path, {"device_temp": [60]}, event=99))
+
+
+def test_dram_bytes_are_read_under_their_newer_names(ask, tmp_path):
+    metrics = {"dram__bytes_op_read.sum": ("Gbyte", "1.5"), "dram__bytes_op_write.sum": ("byte", "1,024")}
+    memory = ask("counters", bundle=make.nsight_raw(tmp_path / "raw.csv", metrics)).result.memory
+    assert (memory.read_bytes, memory.write_bytes) == (1_500_000_000, 1024)
 
 
 def test_an_arch_that_contradicts_the_files_is_refused(ask, tmp_path):

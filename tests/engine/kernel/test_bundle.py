@@ -147,7 +147,8 @@ def test_corpus_thread_traces_match_their_recorded_figures(corpus):
         assert [[each.code_line for each in top.waitcnt_sources] for top in result.hotspots[:3]] == [
             top["waits_on_code_lines"] for top in want["top_instructions"]
         ]
-        assert taxonomy.lgkmcnt_by_producer == extra["lgkmcnt_stall_by_producer"]
+        by_producer = {kind.replace("shuffle", "lds"): stall for kind, stall in taxonomy.lgkmcnt_by_producer.items()}
+        assert by_producer == extra["lgkmcnt_stall_by_producer"]
         assert taxonomy.combined_wait_cycles == extra["combined_wait_stall_cycles"]
         assert (result.totals.waves, result.occupancy.peak_waves) == (
             want["waves"],

@@ -11,6 +11,7 @@ from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.kernel.capture_commands import NCU_RAW_PAGE, NCU_SOURCE_PAGE
 from tracelens_mcp.engine.kernel.readers.listing import LISTING_NAME
+from tracelens_mcp.engine.kernel.readers.rocpd_dispatches import holds_counters
 from tracelens_mcp.engine.kernel.readers.sheets import Sheet, SheetKind, open_sheet
 
 _DISPATCH_FOLDER = re.compile(r"ui_output(?:_agent_\d+_dispatch_(\d{1,18}))?.*")
@@ -46,6 +47,8 @@ class Bundle:
     access: Access
     folders: list[DispatchFolder] = field(default_factory=list)
     sheets: list[Sheet] = field(default_factory=list)
+    databases: list[Path] = field(default_factory=list)
+    """Those with counters."""
     holds_traces: bool = False
     undecoded: bool = False
 
@@ -55,7 +58,7 @@ class Bundle:
 
     @property
     def has_captures(self) -> bool:
-        return bool(self.folders) or any(sheet.kind not in _CONTEXT_KINDS for sheet in self.sheets)
+        return bool(self.folders or self.databases) or any(sheet.kind not in _CONTEXT_KINDS for sheet in self.sheets)
 
 
 def is_bundle(path: str | Path, access: Access) -> bool:
@@ -73,7 +76,7 @@ def bundles_under(path: Path, access: Access) -> list[Path]:
     found = _scan(path, access)
     parts = [each.path.parents[1] if each.tag else each.path for each in found.folders]
     parts += [sheet.path for sheet in found.sheets if sheet.kind not in _CONTEXT_KINDS]
-    homes = (_home(part) for part in parts)
+    homes = (_home(part) for part in parts + found.databases)
     return sorted({home if home.is_relative_to(path) else path for home in homes})
 
 
@@ -92,6 +95,8 @@ def _scan(path: Path, access: Access) -> Bundle:
     bundle = Bundle(path, _home(path), access)
     if path.is_dir():
         _walk(bundle)
+    elif holds_counters(path):
+        bundle.databases.append(path)
     elif not path.name.lower().endswith((".json", *_TRACE_SUFFIXES)) and (sheet := open_sheet(path)):
         bundle.sheets.append(sheet)
     return bundle
@@ -122,6 +127,8 @@ def _walk(bundle: Bundle) -> None:
                 queue.extend([(Path(entry.path), depth + 1)] if depth < _MAX_DEPTH else [])
             elif name.endswith(".csv") and not name.endswith(_NEVER_CAPTURES):
                 bundle.sheets.extend(filter(None, [open_sheet(Path(entry.path))]))
+            elif name.endswith(".db") and holds_counters(Path(entry.path)):
+                bundle.databases.append(Path(entry.path))
             bundle.holds_traces = bundle.holds_traces or _is_trace(Path(entry.path))
             bundle.undecoded |= name.endswith((".att", ".ncu-rep"))
 
@@ -171,6 +178,6 @@ def _nothing_found(bundle: Bundle) -> TraceLensError:
     return TraceLensError(
         "unsupported_format",
         f"{bundle.path} holds no kernel capture: no ui_output_* folder or code.json, no rocprofv3 or rocprof-compute "
-        "counter CSV (--output-format csv), and no Nsight Compute CSV. For a profiler trace use findings, which "
+        "counters (CSV or rocpd), and no Nsight Compute CSV. For a profiler trace use findings, which "
         "gives the command that captures a kernel.",
     )

@@ -50,12 +50,26 @@ class Capture:
     def compute_units(self) -> int | None:
         return (self.device and self.device.compute_units) or (self.arch.compute_units if self.arch else None)
 
+    @property
+    def launch_number(self) -> int:
+        return self.counters.launch_number if self.counters else 0
+
+    @property
+    def stalls_advice(self) -> str:
+        """Files of one launch do not say which launch of the run it was."""
+        which = "" if self.launch_number else " (of the first launch; if another was counted, give its number)"
+        return f"For stalls by instruction{which}, run:"
+
+    @property
+    def stalls_command(self) -> str:
+        return instruction_command(self.vendor, self.kernel, self.launch_number)
+
     def stalls(self) -> Profile:
         if self.profile is None:
             raise TraceLensError(
                 "not_available",
-                f"{self.bundle.path} has counters but no stalls; counters reads it. For stalls by instruction run: "
-                + instruction_command(self.vendor, self.kernel, 0),
+                f"{self.bundle.path} has counters but no stalls; counters reads it. "
+                f"{self.stalls_advice} {self.stalls_command}",
             )
         return self.profile
 
@@ -117,8 +131,8 @@ def read_capture(
 
 
 def _check_tag(bundle: Bundle, tag: str | None) -> None:
-    tags = [folder.tag for folder in bundle.folders]
-    if tag is not None and tag not in tags and not any(tag in sheet.path.parts for sheet in bundle.sheets):
+    tags, files = [folder.tag for folder in bundle.folders], [sheet.path for sheet in bundle.sheets] + bundle.databases
+    if tag is not None and tag not in tags and not any(tag in path.parts for path in files):
         raise not_among("tag", tag, tags)
 
 

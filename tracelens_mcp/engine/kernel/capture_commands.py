@@ -68,7 +68,8 @@ def name_pattern(kernel_name: str) -> str:
     """A regular expression for a kernel, however a profiler spells its namespaces, literals and parameters.
 
     It can match sibling instances of a template too. Each one's launches are counted apart, so the wanted
-    launch is always among those captured.
+    launch is always among those captured. It has no word boundary, which rocprofv3 reads as the letter b since
+    ROCm 7.1, and no bar, which Markdown would not keep.
     """
     name = _ANONYMOUS.sub("", without_descriptor(kernel_name.strip()))
     head = re.split(r"[<(\[]", re.sub(r"^(\w+::)*enable_if<.*?>::type ", "", name), maxsplit=1)[0]
@@ -77,7 +78,9 @@ def name_pattern(kernel_name: str) -> str:
         return re.sub(r"\W", ".", name, flags=re.ASCII) or "."
     words = _UNQUALIFIED.findall(_template_arguments(name[name.index(head) + len(head) :]))
     telling = [word for word in dict.fromkeys(words) if word not in _UNRELIABLE and len(word) > 3]
-    return ".*".join([rf"\b{function[0]}\b", *telling[:_TEMPLATE_WORDS]])
+    if not telling:
+        return rf"{function[0]}(\W.*)?$"
+    return ".*".join([rf"{function[0]}\W", *telling[:_TEMPLATE_WORDS]])
 
 
 def _template_arguments(tail: str) -> str:

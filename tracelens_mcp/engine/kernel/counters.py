@@ -4,7 +4,6 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.kernel.advice.rules import recommend
 from tracelens_mcp.engine.kernel.advice.signals import read_signals
 from tracelens_mcp.engine.kernel.capture import Capture
-from tracelens_mcp.engine.kernel.capture_commands import instruction_command
 from tracelens_mcp.engine.kernel.dispatches import CounterSet, by_kernel
 from tracelens_mcp.engine.kernel.peaks import peaks
 from tracelens_mcp.engine.kernel.records import Dispatch, ratio
@@ -110,4 +109,4 @@ def _next(capture: Capture, undecided: bool) -> str:
         steps.append("Run the commands in missing, then counters again on the folder that holds all passes.")
     if steps:
         return " ".join(steps)
-    return f"For stalls by instruction run {instruction_command(capture.vendor, capture.kernel, 0)}, then bubbles."
+    return f"bubbles needs another capture. {capture.stalls_advice} {capture.stalls_command}"

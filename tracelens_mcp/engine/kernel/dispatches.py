@@ -12,6 +12,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.kernel.bundle import Bundle
 from tracelens_mcp.engine.kernel.pick import Pick, listed, not_among
 from tracelens_mcp.engine.kernel.readers.nsight_dispatches import read_launches
+from tracelens_mcp.engine.kernel.readers.rocpd_dispatches import read_database
 from tracelens_mcp.engine.kernel.readers.rocprof_dispatches import read_dispatches
 from tracelens_mcp.engine.kernel.readers.sheets import Sheet, nearest_sheet
 from tracelens_mcp.engine.kernel.records import Dispatch
@@ -50,17 +51,28 @@ class CounterSet:
     def dispatch(self) -> int | None:
         return self.chosen[0].id if len(self.chosen) == 1 else None
 
+    @property
+    def launch_number(self) -> int:
+        """How many launches of its kernel the files have before the first chosen one."""
+        first = self.chosen[0]
+        own = (each for each in self.everything if (each.kernel, each.process) == (first.kernel, first.process))
+        return len({each.id for each in own if each.id < first.id})
+
 
 def counted_dispatches(bundle: Bundle, tag: str | None, warnings: list[Notice]) -> list[Dispatch]:
     """Every dispatch with counters, the passes of each merged into one."""
     # Raw pages come before details pages, which round their figures.
     sheets = bundle.of_kind("counter_rows", "counter_columns", "nsight_raw", "nsight_details")
     workloads = {sheet.path.parent for sheet in sheets if sheet.path.name == _MERGED_PASSES}
-    sheets = [sheet for sheet in sheets if sheet.path.name == _MERGED_PASSES or not workloads & {*sheet.path.parents}]
-    sheets = [sheet for sheet in sheets if tag in sheet.path.relative_to(bundle.home).parts] or sheets
+    as_csv = {sheet.path.parent for sheet in sheets}  # one run can be written in both formats
+    files: dict[Path, Sheet | None] = {sheet.path: sheet for sheet in sheets}
+    files |= dict.fromkeys(path for path in bundle.databases if path.parent not in as_csv)
+    paths = [path for path in files if path.name == _MERGED_PASSES or not workloads & {*path.parents}]
+    paths = [path for path in paths if tag in path.relative_to(bundle.home).parts] or paths
     groups: dict[tuple[object, ...], list[Dispatch]] = {}
-    for sheet in sheets:
-        for shape, incoming in _by_shape(_read(sheet, bundle, warnings)).items():
+    for path in paths:
+        dispatches = _read(sheet, bundle, warnings) if (sheet := files[path]) else read_database(path)
+        for shape, incoming in _by_shape(dispatches).items():
             _merge(groups.setdefault(shape, []), incoming)
     return [dispatch for group in groups.values() for dispatch in group]
 

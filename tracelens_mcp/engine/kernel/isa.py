@@ -13,7 +13,7 @@ _AMD_CLASSES = re.compile(
     r"|(?P<vmem_load>(buffer|global|flat)_load)|(?P<vmem_store>(buffer|global|flat)_store)"
     r"|(?P<lds>ds_)|(?P<smem>s_(load|store|buffer_load))|(?P<valu>v_)|(?P<branch>s_c?branch)|(?P<salu>s_)"
 )
-_WAIT_COUNTERS = {"vmcnt": ("vmcnt", "loadcnt", "storecnt"), "lgkmcnt": ("lgkmcnt", "dscnt", "kmcnt")}
+_WAIT_COUNTERS = {"vmcnt": ("vmcnt", "vscnt", "loadcnt", "storecnt"), "lgkmcnt": ("lgkmcnt", "dscnt", "kmcnt")}
 _SASS_CLASSES = re.compile(
     r"(?P<barrier>BAR|MEMBAR|DEPBAR|LDGDEPBAR|WARPSYNC|WARPGROUP|SYNCS)|(?P<mfma>\w*MMA)"
     r"|(?P<vmem_load>LDG|LDL|LD\b|UTMALDG|TEX|TLD)|(?P<vmem_store>STG|STL|ST\b|UTMASTG)|(?P<lds>LDS|STS|ATOMS|SHFL)"
@@ -54,6 +54,11 @@ def waits_on_both(instruction: Instruction) -> bool:
 
 def writes_memory(instruction: Instruction) -> bool:
     return instruction.kind == "vmem_store" or re.search("atomic|store", mnemonic(instruction.text)) is not None
+
+
+def is_shuffle(instruction: Instruction) -> bool:
+    """It goes through the LDS unit, but moves registers between lanes and touches no LDS."""
+    return mnemonic(instruction.text).startswith(("ds_bpermute", "ds_permute", "ds_swizzle", "SHFL"))
 
 
 def is_spill(instruction: Instruction) -> bool:

@@ -40,6 +40,8 @@ SM_COUNT = "launch__sm_count"
 BLOCK_LIMIT = "launch__occupancy_limit_"
 
 BY_LABEL = {
+    "dram__bytes_op_read.sum": READ_BYTES,  # as Blackwell's GDDR parts name them
+    "dram__bytes_op_write.sum": WRITE_BYTES,
     "duration": DURATION,
     "compute_(sm)_throughput": SM_PCT,
     "compute_(sm)_[%]": SM_PCT,

@@ -2,13 +2,16 @@
 
 from tracelens_mcp.engine.kernel import nsight_names as names
 from tracelens_mcp.engine.kernel.capture import Capture
-from tracelens_mcp.engine.kernel.isa import registers_used
+from tracelens_mcp.engine.kernel.isa import is_shuffle, registers_used
 from tracelens_mcp.engine.kernel.records import Launch, ratio
 from tracelens_mcp.engine.kernel.targets import AMD_TARGETS, CYCLES_PER_TICK, Target, allocated_vgprs, fit
 from tracelens_mcp.engine.results.capture import Occupancy
 
 _NSIGHT_LIMITERS = {"registers": "registers", "shared_mem": "shared memory", "barriers": "barriers", "blocks": "blocks"}
 _WARP = 32
+_LDS_COUNTERS = ("SQ_INSTS_LDS", "SQ_LDS_IDX_ACTIVE", "SQ_LDS_BANK_CONFLICT", "LDSBankConflict")  # two count all use
+_UNRECORDED_LDS = "The kernel uses LDS, but its size is not recorded (it may be dynamic), so the limit ignores it."
+_POSSIBLE_LDS = "The kernel has no static LDS. Dynamic LDS may not be recorded, and would lower the limit."
 
 
 def occupancy(capture: Capture) -> Occupancy:
@@ -21,24 +24,25 @@ def _amd(capture: Capture) -> Occupancy:
     values = capture.counters.values if capture.counters else {}
     residency = profile.residency if profile else None
     notes: list[str] = []
-    alloc, lds = _vgpr_alloc(capture, notes) if target else None, launch.lds_bytes
-    if not lds and launch.workgroup_size and _uses_lds(capture):
+    allocs, lds = _vgpr_allocs(capture, target, notes) if target else [], launch.lds_bytes
+    if not lds and launch.workgroup_size and (uses := _uses_lds(capture)) is not False:
         lds = None
-        notes.append("The kernel uses LDS, but its size is not recorded (it may be dynamic), so the limit ignores it.")
-    fitted = None
+        notes.append(_UNRECORDED_LDS if uses else _POSSIBLE_LDS)
+    fits = set()
     if target is None:
         notes.append(f"The limits of {capture.gfx} are not modelled." if capture.gfx else "Pass arch for the limit.")
-    elif alloc and launch.workgroup_size:
-        fitted = fit(target, alloc, launch.workgroup_size, lds or 0, launch.sgprs or 0)
+    elif allocs and (size := launch.workgroup_size):
+        fits = {fit(target, alloc, size, lds or 0, launch.sgprs or 0) for alloc in allocs}
     else:
         notes.append("The limit needs the launch's workgroup size and LDS: add --kernel-trace.")
+    fitted = fits.pop() if len({(each.waves_per_cu, each.limiter) for each in fits}) == 1 else None
     counted = values.get("SQ_WAVES", values.get("Wavefronts"))
     waves = round(counted) if counted is not None else _grid_waves(launch, target.lanes) if target else None
     return Occupancy(
         waves_per_cu=fitted.waves_per_cu if fitted else None,
         occupancy_pct=100 * fitted.waves_per_cu / target.waves_per_cu if fitted and target else None,
         binding_limiter=fitted.limiter if fitted else None,
-        vgpr_alloc=alloc,
+        vgpr_alloc=allocs[0] if len(allocs) == 1 else None,
         lds_bytes=lds,
         mean_waves=residency.mean if residency else _mean_waves(values, target),
         peak_waves=residency.peak if residency else None,
@@ -49,22 +53,38 @@ def _amd(capture: Capture) -> Occupancy:
     )
 
 
-def _vgpr_alloc(capture: Capture, notes: list[str]) -> int | None:
+def _vgpr_allocs(capture: Capture, target: Target, notes: list[str]) -> list[int]:
+    """The registers of a wave; both readings, where the files allow two."""
     launch = capture.launch
     if capture.profile and capture.profile.origin.is_dir():  # only a whole listing shows every register
-        return allocated_vgprs(*registers_used(capture.profile.instructions))
+        return [allocated_vgprs(*registers_used(capture.profile.instructions))]
     if launch.vgprs is None:
-        return None
-    if capture.gfx == "gfx950" and not launch.accum_vgprs:
-        notes.append(f"rocprofv3 reports half the registers on gfx950 (ROCm 7.2), so its {launch.vgprs} is doubled.")
-        return allocated_vgprs(2 * launch.vgprs)
-    return allocated_vgprs(launch.vgprs, launch.accum_vgprs or 0)
+        return []
+    reported, doubled = allocated_vgprs(launch.vgprs, launch.accum_vgprs or 0), allocated_vgprs(2 * launch.vgprs)
+    launches = [each.launch for each in capture.counters.everything] if capture.counters else [launch]
+    if capture.gfx != "gfx950" or any(each.accum_vgprs for each in launches):
+        return [reported]
+    # On gfx950, rocprofv3 as of ROCm 7.2 gives half the total and no AGPRs. A whole total is a multiple of 8.
+    if any((each.vgprs or 0) % 8 for each in launches):
+        notes.append(f"This rocprofv3 reports half the registers on gfx950, so its {launch.vgprs} is doubled.")
+        return [doubled]
+    if not fit(target, doubled, launch.workgroup_size or 1, 0).waves_per_cu:
+        return [reported]
+    notes.append(
+        f"The kernel has {doubled} registers if rocprofv3 halves them on gfx950, as in ROCm 7.2, else {reported}. "
+        "A thread trace tells which."
+    )
+    return [reported, doubled]
 
 
-def _uses_lds(capture: Capture) -> bool:
-    if capture.profile:  # shuffles go through the LDS unit but allocate none
-        return any(each.text.startswith(("ds_read", "ds_write")) for each in capture.profile.instructions)
-    return bool(capture.counters and capture.counters.values.get("SQ_INSTS_LDS"))
+def _uses_lds(capture: Capture) -> bool | None:
+    if capture.profile and capture.profile.instructions:
+        return any(each.kind == "lds" and not is_shuffle(each) for each in capture.profile.instructions)
+    values = capture.counters.values if capture.counters else {}
+    counts = [values[name] for name in _LDS_COUNTERS if name in values]
+    if any(counts):
+        return True
+    return False if values.keys() & _LDS_COUNTERS[:2] else None
 
 
 def _mean_waves(values: dict[str, float], target: Target | None) -> float | None:

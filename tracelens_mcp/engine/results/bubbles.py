@@ -35,7 +35,7 @@ class StallClass(Model):
 class StallTaxonomy(Model):
     by_class: dict[str, StallClass]
     lgkmcnt_by_producer: dict[str, int] = Field(default_factory=dict)
-    """The lgkmcnt stall that waits on `lds`, on `smem` (scalar loads), or on both (`mixed`)."""
+    """The lgkmcnt stall that waits on `lds`, `shuffle`, `smem` (scalar loads), several (`mixed`) or `unknown`."""
     combined_wait_cycles: int | None = None
     """The part of vmcnt in waits that name lgkmcnt too."""
     by_reason: dict[str, int] = Field(default_factory=dict)

@@ -130,6 +130,37 @@ REMEDIES = {
         triton="try other block shapes; the compiler picks the swizzle",
         hip="pad each row by one element, or XOR the column with the row",
     ),
+    "fewer_lds_accesses": Remedy(
+        knob="Issue fewer LDS instructions",
+        change="The LDS (shared memory) queue is full, though its banks do not conflict. Read 16 bytes at a time, and "
+        "use each value more often from registers.",
+        uncertainty="More outputs per thread cost registers.",
+        experiment="Compute twice the outputs per thread, and compare the LDS instructions executed.",
+        flydsl="use wider LDS loads, and a larger tile per wave",
+        triton="use larger blocks, or lower num_warps",
+        hip="read __shared__ as float4, with several outputs per thread",
+    ),
+    "shuffles": Remedy(
+        knob="Shuffle less",
+        change="These stalls are on exchanges between lanes, not on data in LDS. Reduce within each lane first, and "
+        "issue independent shuffles together before using any.",
+        uncertainty="A reduction over a wave needs some exchanges, however it is written.",
+        experiment="Batch the shuffles of two reductions and capture again.",
+        flydsl="issue several ShuffleOp calls before their first use",
+        triton="give each thread more of the reduced axis",
+        hip="DPP (__builtin_amdgcn_mov_dpp) in place of __shfl_xor",
+        cuda="interleave the __shfl_xor_sync calls of several values",
+    ),
+    "less_matrix_work": Remedy(
+        knob="Do less matrix work",
+        change="The matrix cores are saturated, so shortening a wait gains little. Use a narrower type, or skip "
+        "padded and masked tiles.",
+        uncertainty="A narrower type changes the results. With neither open, the kernel is as fast as it gets.",
+        experiment="Compare the matrix FLOPs executed with those that the problem needs.",
+        flydsl="make_mma_atom with a narrower type",
+        triton="narrower inputs to tl.dot",
+        hip="a matrix instruction of a narrower type",
+    ),
     "barriers": Remedy(
         knob="Synchronise less",
         change="Alternate two LDS buffers so that one barrier per iteration is enough, and use shuffles within a wave.",
@@ -187,8 +218,8 @@ REMEDIES = {
     ),
     "fewer_bytes": Remedy(
         knob="Move fewer bytes",
-        change="Memory bandwidth is the limit. Fuse with the producer or consumer, use a narrower type, or reuse "
-        "more in each tile.",
+        change="Memory bandwidth is the busiest resource. Fuse with the producer or consumer, use a narrower type, "
+        "or reuse more in each tile.",
         uncertainty="If the traffic already equals the operands' size, this kernel alone cannot get much faster.",
         experiment="Compare the bytes read and written with the size of the operands.",
         flydsl="fuse the next op into the epilogue",

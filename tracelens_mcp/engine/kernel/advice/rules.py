@@ -1,12 +1,13 @@
 """Which remedy each signal calls for, ranked by the share of the stall that it addresses."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tracelens_mcp.engine.kernel.advice.remedies import REMEDIES
 from tracelens_mcp.engine.kernel.advice.signals import Signals, lgkmcnt_waits
 from tracelens_mcp.engine.kernel.figures.common import BUSY_PCT, L1_LED, SATURATED_PCT
-from tracelens_mcp.engine.kernel.isa import access_bytes, is_spill, waits_on_both
+from tracelens_mcp.engine.kernel.isa import access_bytes, is_shuffle, is_spill, waits_on_both
 from tracelens_mcp.engine.kernel.locations import shown
 from tracelens_mcp.engine.kernel.records import Instruction
 from tracelens_mcp.engine.kernel.waits import producers_of
@@ -39,6 +40,9 @@ def recommend(signals: Signals) -> list[Recommendation]:
     if profile and profile.waves and profile.degenerate:
         early = 100 * profile.waves.early_exits / len(profile.waves.durations)
         leads = [_Lead("recapture", counter=("traced waves that exit early, %", early))]
+    elif (busy := signals.figures.compute.mfma_busy_pct or 0) >= SATURATED_PCT and signals.roofline.bound == "compute":
+        # Waves must wait somewhere while the matrix cores work, so no stall is a fault.
+        leads = [_Lead("less_matrix_work", counter=("matrix cores busy, %", busy))]
     else:
         leads = sorted((lead for rule in _RULES for lead in rule(signals)), key=lambda lead: -lead.share)
     first_of_each = [lead for place, lead in enumerate(leads) if lead.rule not in {each.rule for each in leads[:place]}]
@@ -103,20 +107,34 @@ def _cache_limit(signals: Signals) -> Iterator[_Lead]:
         yield _Lead("cache_traffic", counter=(f"{unit} throughput, % of peak", busy))
 
 
-def _lds(signals: Signals) -> Iterator[_Lead]:
-    conflicts = signals.figures.lds.bank_conflict_pct
-    name = max(("lds", "mio_throttle", "short_scoreboard"), key=signals.share)
-    if conflicts is not None and conflicts > _CONFLICT_PCT and signals.occupancy.lds_bytes != 0:
+def _lds_queue(signals: Signals) -> Iterator[_Lead]:
+    conflicts, has_lds = signals.figures.lds.bank_conflict_pct, signals.occupancy.lds_bytes != 0
+    queue = max(("lds", "mio_throttle"), key=signals.share)
+    shuffling = signals.share_where(queue, is_shuffle)
+    if conflicts is not None and conflicts > _CONFLICT_PCT and has_lds:
+        name = max((queue, "short_scoreboard"), key=signals.share)
         share = signals.share(name)
         yield _Lead("bank_conflicts", name if share else None, share, ("LDS bank conflicts, %", conflicts))
-    elif (share := signals.share(name := max(("lds", "mio_throttle"), key=signals.share))) > _LDS_PCT:
-        yield _Lead("bank_conflicts" if conflicts is None else "fewer_accesses", name, share)
+    elif (share := signals.share(queue) - shuffling) > _LDS_PCT and has_lds:
+        rule = "bank_conflicts" if conflicts is None else "fewer_lds_accesses"
+        yield _Lead(rule, queue, share, among=lambda instruction: not is_shuffle(instruction))
+    if shuffling > _LDS_PCT:
+        yield _Lead("shuffles", queue, shuffling, among=is_shuffle)
+
+
+def _lds_waits(signals: Signals) -> Iterator[_Lead]:
     if (share := signals.share("short_scoreboard")) > _LDS_WAIT_PCT:
-        yield _Lead("lds_earlier", "short_scoreboard", share, caveat="Special functions stall here too.")
+        if signals.occupancy.lds_bytes != 0:
+            yield _Lead("lds_earlier", "short_scoreboard", share, caveat="Special functions stall here too.")
+        else:
+            caveat = "With no shared memory, these waits are on special functions or shuffles."
+            yield _Lead("less_math", "short_scoreboard", share, caveat=caveat)
     if signals.capture.profile and signals.share("lgkmcnt") > _LDS_WAIT_PCT:
         waits = lgkmcnt_waits(signals.capture.profile)
-        for rule, producers in (("lds_earlier", ("lds", "mixed")), ("scalar_loads", ("smem",))):
-            among = _on_lines({wait.code_line for kind in producers for wait in waits.get(kind, ())})
+        producers = {"lds_earlier": ["lds"], "scalar_loads": ["smem"], "shuffles": ["shuffle"]}
+        producers["lds_earlier" if signals.occupancy.lds_bytes != 0 else "shuffles"].append("mixed")
+        for rule, kinds in producers.items():
+            among = _on_lines({wait.code_line for kind in kinds for wait in waits.get(kind, ())})
             if (share := signals.share_where("lgkmcnt", among)) > _MINOR_PCT:
                 yield _Lead(rule, "lgkmcnt", share, among=among)
 
@@ -129,8 +147,7 @@ def _single_classes(signals: Signals) -> Iterator[_Lead]:
         ("math_pipe_throttle", _MATH_PCT, "matrix_pipe" if signals.uses_matrix_cores else "less_math"),
         ("wait", _DOMINANT_PCT, "dependencies"),
     ):
-        at_peak = rule == "matrix_pipe" and (signals.figures.compute.mfma_busy_pct or 0) >= SATURATED_PCT
-        if (share := signals.share(name)) > threshold and not at_peak:
+        if (share := signals.share(name)) > threshold:
             yield _Lead(rule, name, share)
     if signals.roofline.limiting_unit == "VALU":
         yield _Lead("less_math", counter=("VALU busy, %", signals.roofline.utilisation_pct["VALU"]))
@@ -159,7 +176,7 @@ def _resources(signals: Signals) -> Iterator[_Lead]:
         )
 
 
-_RULES = (_coalescing, _memory_waits, _memory_queue, _cache_limit, _lds, _single_classes, _resources)
+_RULES = (_coalescing, _memory_waits, _memory_queue, _cache_limit, _lds_queue, _lds_waits, _single_classes, _resources)
 
 
 def _on_lines(lines: set[int]) -> Callable[[Instruction], bool]:
@@ -208,12 +225,13 @@ def _confidence(lead: _Lead) -> Confidence:
 
 
 def _evidence(signals: Signals, lead: _Lead) -> Evidence:
-    signal, value = lead.counter or (f"{lead.stall_class}, % of stall", lead.share)
+    part = "" if math.isclose(lead.share, signals.share(lead.stall_class or "")) else "this part of "
+    signal, value = lead.counter or (f"{part}{lead.stall_class}, % of stall", lead.share)
     profile, instruction = signals.capture.profile, _costliest(signals, lead)
     if not (profile and instruction and lead.stall_class):
         return Evidence(signal=signal, value=round(value, 2))
     stall = signals.stall(instruction, lead.stall_class)
-    by_source = {each.source: each for each in reversed(producers_of(profile, instruction))}
+    by_source = {each.source or each.code_line: each for each in reversed(producers_of(profile, instruction))}
     return Evidence(
         signal=signal,
         value=round(value, 2),

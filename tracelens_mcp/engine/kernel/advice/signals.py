@@ -8,6 +8,7 @@ from tracelens_mcp.engine.kernel.capture import Capture
 from tracelens_mcp.engine.kernel.figures.amd import amd_figures
 from tracelens_mcp.engine.kernel.figures.common import Figures, bound
 from tracelens_mcp.engine.kernel.figures.nsight import nsight_figures
+from tracelens_mcp.engine.kernel.isa import is_shuffle
 from tracelens_mcp.engine.kernel.locations import location
 from tracelens_mcp.engine.kernel.occupancy import occupancy
 from tracelens_mcp.engine.kernel.records import Instruction, Profile
@@ -61,12 +62,12 @@ def read_signals(capture: Capture, language: Language | None = None) -> Signals:
 
 
 def lgkmcnt_waits(profile: Profile) -> dict[str, list[Instruction]]:
-    """The lgkmcnt waits by what they wait on: `lds`, `smem`, `mixed` or `unknown`."""
-    kinds = {instruction.code_line: instruction.kind for instruction in profile.instructions}
+    """The lgkmcnt waits by what they wait on: `lds`, `shuffle`, `smem`, `mixed` or `unknown`."""
+    kinds = {each.code_line: "shuffle" if is_shuffle(each) else each.kind for each in profile.instructions}
     waits = defaultdict(list)
     for wait in profile.instructions:
         if wait.kind == "lgkmcnt" and wait.stall:
-            on = {kinds[line] for line in profile.producers.get(wait.code_line, ())} & {"lds", "smem"}
+            on = {kinds[line] for line in profile.producers.get(wait.code_line, ())} & {"lds", "shuffle", "smem"}
             waits["mixed" if len(on) > 1 else next(iter(on), "unknown")].append(wait)
     return dict(waits)
 

@@ -76,7 +76,9 @@ def _memory(capture: Capture, readings: Readings) -> Memory:
     hits, misses = readings.get("TCC_HIT_sum", "GL2C_HIT_sum"), readings.get("TCC_MISS_sum", "GL2C_MISS_sum")
     hit_rate = ratio(hits, hits + misses, 100) if hits is not None and misses is not None else None
     notes = {
-        "Read bytes are not by this GPU's own formula, and can be half the truth.": read is not None and not calibrated,
+        "Read bytes are not by this GPU's own formula: on gfx942 and gfx950 they can be half the truth.": bool(read)
+        and not calibrated
+        and (capture.gfx or "gfx94").startswith(("gfx94", "gfx95")),
         "The files have no usable timestamps, so there is no bandwidth.": read is not None and time_ns is None,
         "The peak bandwidth is unknown: pass arch.": rate is not None and peak is None,
         "Bytes are those crossing L2's far side, so Infinity Cache hits count.": bool(rate)
@@ -118,13 +120,15 @@ def _missing(capture: Capture, readings: Readings, figures: Figures) -> list[Mis
     reads, writes = _TRAFFIC.get(capture.gfx or "", _DERIVED_TRAFFIC)
     cdna = capture.gfx in _TRAFFIC or (capture.gfx is None and readings.get("SQ_INST_CYCLES_VALU") is None)
     memory, compute = figures.memory, figures.compute
+    conflicts = ["SQ_LDS_BANK_CONFLICT", "SQ_LDS_IDX_ACTIVE"] if cdna else ["LDSBankConflict"]
     first: dict[str, tuple[object, list[str]]] = {
         "write_bytes": (memory.write_bytes, [*writes]),
         "l2_hit_rate": (memory.l2_hit_rate, ["TCC_HIT_sum", "TCC_MISS_sum"] if cdna else ["L2CacheHit"]),
-        "bank_conflict_pct": (figures.lds.bank_conflict_pct, ["SQ_LDS_BANK_CONFLICT", "SQ_LDS_IDX_ACTIVE"] * cdna),
+        "bank_conflict_pct": (figures.lds.bank_conflict_pct, conflicts),
         "mfma_inst_frac": (compute.mfma_inst_frac, ["SQ_INSTS_MFMA", "SQ_INSTS_VALU"] * cdna),
         "mfma_busy_pct": (compute.mfma_busy_pct, ["SQ_VALU_MFMA_BUSY_CYCLES", "GRBM_GUI_ACTIVE"] * cdna),
         "VALU utilisation": (figures.compute_units["VALU"], ["SQ_ACTIVE_INST_VALU", "GRBM_GUI_ACTIVE"] * cdna),
+        "memory unit utilisation": (figures.memory_units["memory unit"], [] if cdna else ["MemUnitBusy"]),
     }
     second: dict[str, tuple[object, list[str]]] = {"read_bytes": (None, [*reads])}
     passes = []

@@ -61,7 +61,7 @@ def bound(figures: Figures) -> KernelRoofline:
     if top >= BUSY_PCT:
         confidence = "high" if top >= SATURATED_PCT else "medium"
     elif not others:
-        return _hinted(figures, f"{basis} The other side was not collected.", units)
+        return _hinted(figures, f"{basis} How busy {'compute' if memory else 'memory'} was is unknown.", units)
     elif top >= max(_LEADING_PCT, 2 * max(others.values())):
         confidence, basis = "low", f"{basis} {busiest} leads but is not saturated, so latency matters too."
     else:

@@ -84,4 +84,5 @@ def _missing(capture: Capture, readings: Readings) -> list[MissingCounters]:
     if not (lacking := [figure for figure, metrics in absent.items() if metrics]):
         return []
     metrics = [name for figure in lacking for name in absent[figure]]
-    return [MissingCounters(figures=lacking, counters=metrics, command=capture_command("nvidia", capture.kernel, 0))]
+    command = capture_command("nvidia", capture.kernel, capture.launch_number)
+    return [MissingCounters(figures=lacking, counters=metrics, command=command)]

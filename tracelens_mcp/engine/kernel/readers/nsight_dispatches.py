@@ -33,7 +33,7 @@ def read_launches(sheet: Sheet) -> list[Dispatch]:
         gpu_names[launch.id] = record.get("device__attribute_display_name", "")
         for column, text in record.items():
             if "__" in column or column.startswith("memory_"):
-                _add_metric(launch, column, sheet.number(text), units.get(column, ""))
+                _add_metric(launch, names.BY_LABEL.get(column, column), sheet.number(text), units.get(column, ""))
     for launch in launches.values():
         _describe(launch, gpu_names.get(launch.id))
     return list(launches.values())

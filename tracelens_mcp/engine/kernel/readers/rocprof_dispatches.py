@@ -26,19 +26,21 @@ def read_dispatches(sheet: Sheet, context: Sequence[Sheet], warnings: list[Notic
     header = next(sheet.rows(), [])
     counters = {column_key(name): name for name in header if COUNTER_COLUMN.match(name) or _AVERAGED.match(name)}
     dispatches: dict[_Key, Dispatch] = {}
-    readings: dict[_Key, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    # rocprof-compute joins its passes in one file, where only the time tells two readings of a counter apart.
+    passes: dict[tuple[_Key, str | None], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for position, record in enumerate(_whole_records(sheet, header, warnings)):
         number = record.get("dispatch_id") or record.get("index") or record.get("correlation_id") or str(position)
-        key = (number, record.get("process_id"), record.get("kernel_name"))
+        key = (number, record.get("guid") or record.get("process_id"), record.get("kernel_name"))
         if key not in dispatches:
             dispatches[key] = _dispatch(sheet, record, number, gpus)
+        readings = passes[key, record.get("start_timestamp")]
         if sheet.kind == "counter_rows":
-            readings[key][record["counter_name"]].append(_counter_value(sheet, record, number))
+            readings[record["counter_name"]].append(_counter_value(sheet, record, number))
         for column, name in counters.items():
             if (value := sheet.number(record[column])) is not None:
-                readings[key][name] = [value]
-    for key, by_counter in readings.items():
-        dispatches[key].values = _totals(by_counter)
+                readings[name] = [value]
+    for (key, _), readings in passes.items():
+        dispatches[key].values = counter_totals(readings) | dispatches[key].values
     return sorted(dispatches.values(), key=lambda dispatch: dispatch.id)
 
 
@@ -64,7 +66,7 @@ def _counter_value(sheet: Sheet, record: dict[str, str], number: str) -> float:
     return math.nan if value is None else value
 
 
-def _totals(readings: dict[str, list[float]]) -> dict[str, float]:
+def counter_totals(readings: dict[str, list[float]]) -> dict[str, float]:
     """One figure a counter. Channels, as rows or as `NAME[n]` columns, add up to `NAME_sum`."""
     totals: dict[str, float] = {}
     channels: dict[str, float] = defaultdict(float)

@@ -7,7 +7,6 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.kernel.bubbles import bubbles
 from tracelens_mcp.engine.kernel.capture import Capture, read_capture
-from tracelens_mcp.engine.kernel.capture_commands import instruction_command
 from tracelens_mcp.engine.kernel.comparison import PROOF, compare
 from tracelens_mcp.engine.kernel.counters import counters
 from tracelens_mcp.engine.kernel.pick import Pick
@@ -141,8 +140,7 @@ def _next_captures(capture: Capture, counted: Counters) -> str:
         steps += ["Counters come first: they tell what bounds the kernel, and a thread trace only where it waits."]
         steps += [text.missing_text(counted)]
     if not (capture.profile and capture.profile.instructions) or capture.profile.degenerate:
-        command = instruction_command(capture.vendor, capture.kernel, 0)
-        steps.append(f"For stalls by instruction, of the first launch: {text.code(command)}")
+        steps.append(f"{capture.stalls_advice} {text.code(capture.stalls_command)}")
     return paragraphs(*steps)
 
 

@@ -113,7 +113,7 @@ def evidence_text(evidence: Evidence) -> str:
         role = "is the costliest" if share is None else f"has {percent(share)} of the class"
         text += f" {code(shorten(evidence.inst, 60))} (code line {evidence.code_line}{at}) {role}."
     if places := [brief(each.source) or f"code line {each.code_line}" for each in evidence.waits_on]:
-        text += f" It waits on {escape(', '.join(places))}."
+        text += f" What it waits on includes {escape(', '.join(places))}."
     return text
 
 
