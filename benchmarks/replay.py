@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.host_time.waits import blocking_calls
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay import predict_totals
 from tracelens_mcp.engine.loading.workspace import Workspace
@@ -87,7 +88,8 @@ def main() -> None:
     steps = max(parser.parse_args().kernels // STEP_KERNELS, 1)
     for name, program in PROGRAMS.items():
         view = repeated(one_step(program), steps)
-        scenarios = [[Remedy(np.arange(first, len(view), SCENARIOS), 0.5)] for first in range(SCENARIOS - 1)]
+        scenarios = [[Remedy(np.arange(first, len(view), SCENARIOS), 0.5)] for first in range(SCENARIOS - 2)]
+        scenarios.append([Remedy(dropped_syncs=blocking_calls(view.trace).row)])
         scenarios.append([Remedy(host=Intervals.between(0, FOREVER), host_factor=0.5)])
         one, every = seconds(view, scenarios[:1]), seconds(view, scenarios)
         print(f"{name}: {len(view):,} kernels, one scenario {one:.2f} s, {SCENARIOS} scenarios {every:.2f} s")

@@ -24,3 +24,5 @@ class Remedy:
     """For what the launching threads do during `host`, their waits for the GPU aside."""
     dropped_syncs: Ints = field(default_factory=no_events)
     """Host rows of API calls that no longer wait for the GPU."""
+    claim_ns: float | None = None
+    """The most that it saves. A host that no longer waits can also hide time that other findings claim."""

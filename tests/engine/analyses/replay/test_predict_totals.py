@@ -10,6 +10,7 @@ from tracelens_mcp.engine.analyses.owners import by_kernel
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay import predict_totals, solver
 from tracelens_mcp.engine.analyses.replay.graph import graph_of
+from tracelens_mcp.engine.analyses.replay.segments import Segments
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.view import FOREVER
@@ -188,14 +189,15 @@ def test_host_remedies_apply_only_when_they_say_and_multiply_where_they_overlap(
     assert predict_totals(view, [[], [halved], [halved, halved]]) == pytest.approx([3995, 3945, 3920])
 
 
-def test_a_dropped_sync_lets_the_host_run_ahead(view_of):
-    def steps(b, _):
-        for _ in range(4):
-            b.kernel("gemm", 500)
-            b.stream_synchronize()
-            b.work(200)
+def syncing_steps(b, _):
+    for _ in range(4):
+        b.kernel("gemm", 500)
+        b.stream_synchronize()
+        b.work(200)
 
-    view = view_of(built(steps))
+
+def test_a_dropped_sync_lets_the_host_run_ahead(view_of):
+    view = view_of(built(syncing_steps))
     assert predict_totals(view, [[], [Remedy(dropped_syncs=blocking_calls(view.trace).row)]]) == [2615, 2000]
 
 
@@ -309,14 +311,49 @@ def test_no_change_gives_every_measured_time_and_a_speed_up_never_loses(view_of,
     assert totals == sorted(totals, reverse=True) and totals[0] == view.span.total / 1000
 
 
-def test_batches_and_the_plain_loop_agree_with_one_array_pass(view_of, monkeypatch):
-    view = view_of(built(random_program(1)))
-    scenarios = [[scaled(view, "gemm", factor)] for factor in (0.2, 0.5, 0.8)]
-    monkeypatch.setattr(solver, "NODES_PER_ARRAY_STEP", 0)
-    together = predict_totals(view, scenarios)
-    monkeypatch.setattr(solver, "NODES_PER_ARRAY_STEP", 10**6)
+def synchronising_program(seed):
+    """Some syncs drain the GPU only because the other stream was quick, and stop doing so when that slows down."""
+
+    def program(b, _):
+        draw = random.Random(seed)
+        for _ in range(120):
+            b.kernel("gemm", draw.randint(20, 200))
+            b.kernel("side", draw.randint(5, 60), stream=9)
+            b.work(draw.randint(1, 100))
+            draw.choice((b.synchronize, b.stream_synchronize, b.stream_synchronize, lambda: None))()
+
+    return program
+
+
+@pytest.mark.parametrize("program", [random_program(1), *map(synchronising_program, range(3))])
+def test_segments_side_by_side_give_the_times_that_stretches_do(view_of, monkeypatch, program):
+    view = view_of(built(program))
+    syncs = blocking_calls(view.trace).row
+    scenarios = [[], [scaled(view, "gemm", 0.2)], [scaled(view, "side", 6)], [Remedy(host=ALWAYS, host_factor=0)]]
+    scenarios += [[Remedy(dropped_syncs=syncs)], [Remedy(dropped_syncs=syncs[::3])]]
+    monkeypatch.setattr(solver, "NODES_PER_STRETCH", 0)
+    by_stretch = [replay.times for replay in solver.replays(graph_of(view), scenarios)]
+    monkeypatch.setattr(solver, "NODES_PER_STRETCH", 10**6)
     monkeypatch.setattr(solver, "BATCH_CELLS", 1)
-    assert predict_totals(view, scenarios) == together
+    by_segment = [replay.times for replay in solver.replays(graph_of(view), scenarios)]
+    np.testing.assert_allclose(by_segment, by_stretch, rtol=0, atol=1e-3)
+
+
+def test_a_run_that_syncs_after_every_kernel_is_not_settled_node_by_node(view_of, monkeypatch):
+    b = TraceBuilder()
+    for _ in range(400):
+        b.kernel("gemm", 100)
+        b.stream_synchronize()
+    view, plain, slow = view_of(b), Segments._one_by_one, []
+    monkeypatch.setattr(Segments, "_one_by_one", lambda *given: slow.append(given[1]) or plain(*given))
+    assert predicted(view, "gemm", 0.5) == total_us(b) - 400 * 50
+    assert sum(segment.stop - segment.start for segment in slow) == 3  # the first launch, kernel and sync
+
+
+def test_a_claim_limits_what_its_remedy_saves_but_not_what_others_do(view_of):
+    view = view_of(built(syncing_steps))
+    syncs = Remedy(dropped_syncs=blocking_calls(view.trace).row, claim_ns=100_000)
+    assert predict_totals(view, [[syncs], [syncs, scaled(view, "gemm", 0.5)]]) == [2615 - 100, 2615 - 100 - 1000]
 
 
 @pytest.mark.parametrize("name", ["recsys_v100", "resnet_ddp_mi300x", "alexnet_a100", "gpu_only_mi210"])

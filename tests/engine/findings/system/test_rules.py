@@ -64,6 +64,23 @@ def test_a_read_back_in_the_loop_is_a_blocking_sync(examine):
     assert "train.py(4): log" in found["blocking_sync"].finding.action
 
 
+def test_a_sync_is_not_credited_with_other_idle_time_that_its_removal_would_hide(examine, ask):
+    b = TraceBuilder()
+    for _ in range(3):
+        b.kernel("k", 10_000)
+        b.stream_synchronize()
+        b.work(995)
+        with b.frame("torch/profiler/profiler.py", 1, "step"):
+            b.work(40)
+    found, case = examine(b)
+    ranked = found["blocking_sync"]
+    assert (ranked.finding.saving.mid_us, ranked.wall_saving_us) == (2000, 2000)
+    fixed = ask("what_if", trace=case.job.id, changes=[{"finding": ranked.id}]).result
+    assert fixed.saving_us == 2000
+    assert sum(row.after_us for row in fixed.critical_path) == pytest.approx(fixed.predicted_us)
+    assert ask("what_if", trace=case.job.id, changes=[{"syncs": True}]).result.saving_us == 2080
+
+
 @pytest.mark.parametrize("call", ["cuModuleLoad", "StreamSynchronize"])
 def test_warm_up_and_unrecorded_work_claim_no_saving(examine, call):
     b = TraceBuilder()
@@ -193,7 +210,7 @@ def test_memory_freed_and_taken_again_in_every_step_is_churn(examine):
             b.api_call("Malloc", 300)
             b.kernel("k", 0)
     found = examine(b)[0]["allocation_churn"]
-    assert figures(found) == (2000, 1800, 4 * 200 + 0.9 * 4 * 300)  # the frees go whole
+    assert figures(found) == (2000, 1800, 1800)
     assert "empty_cache" in found.finding.action
 
 

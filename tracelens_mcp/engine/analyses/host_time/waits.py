@@ -6,6 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import named
@@ -45,24 +46,31 @@ class BlockingCalls(Table):
 @memoised
 def api_rows(trace: Trace) -> Ints:
     """This run's API calls, without those made inside another, as HSA calls are inside HIP's."""
-    layer = trace.layer(HostKind.API)
-    return layer.rows[(layer.parent_of(layer.rows) < 0) & ~trace.host.captured[layer.rows]]
+    rows = _outermost_calls(trace)
+    return np.compress(~trace.host.captured[rows], rows)
 
 
 @memoised
 def launch_calls(trace: Trace) -> Ints:
     """For each GPU event, the one of `api_rows` that launched it, else NONE."""
-    layer, call = trace.layer(HostKind.API), trace.gpu.launch.astype(np.int64)
-    while ((outer := layer.parent_of(call)) >= 0).any():
-        call = np.where(outer >= 0, outer, call)
-    return call
+    rows = _outermost_calls(trace)
+    return lookup(rows, np.searchsorted(rows, trace.gpu.launch, side="right") - 1)
+
+
+@memoised
+def _outermost_calls(trace: Trace) -> Ints:
+    """A call that ends after all that began before it on its thread lies inside none of them."""
+    host = trace.host
+    rows = np.flatnonzero(host.kind == HostKind.API)
+    ends = np.split(host.end[rows], np.flatnonzero(np.diff(host.thread[rows])) + 1)
+    return rows[np.concatenate([np.diff(np.maximum.accumulate(end), prepend=end[:1] - 1) > 0 for end in ends])]
 
 
 @memoised
 def blocking_calls(trace: Trace) -> BlockingCalls:
     rows = api_rows(trace)
-    names, name_of_row = np.unique(trace.host.name[rows], return_inverse=True)
-    kind = np.array([_kind_of(trace.names[name]) for name in names.tolist()], np.int8)[name_of_row]
+    apis = Groups.by(trace.host.name[rows])
+    kind = np.array([_kind_of(trace.host_name(row)) for row in rows[apis.first].tolist()], np.int8)[apis.of_row]
     # A synchronous copy within a device returns at once.
     on_device = (trace.gpu.direction == Direction.DEVICE_TO_DEVICE) & (trace.gpu.end > _call_ends(trace))
     kind[(kind == WaitKind.COPY) & np.isin(rows, launch_calls(trace)[on_device])] = NONE

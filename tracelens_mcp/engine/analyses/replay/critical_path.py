@@ -40,7 +40,7 @@ def critical_path(graph: Graph, remedies: Sequence[Remedy], replay: Replay) -> d
     times: dict[str, float] = defaultdict(float)
     for label, time in zip(categories.labels, np.bincount(categories.of_event, running), strict=False):
         times[label] += float(time)
-    times[HOST] += float(working + replay.host_floor[host_bound].sum())
+    times[HOST] += float(working + replay.host_floor[host_bound].sum() + replay.withheld)
     times[OTHER_WAITS] += float(on_host.sum() - working)
     times[GAPS] += float(spent.sum() - running.sum() - on_host.sum())
     return {label: time for label, time in times.items() if time >= 1}

@@ -41,8 +41,8 @@ class Graph:
     points: HostPoints
     blocked: Intervals
     """When the host waited rather than worked."""
-    since: Ints
-    """For each point, the time of the one before it."""
+    worked: Ints
+    """For each point, its time on a clock that stops while the host is blocked."""
     work: Ints
     """For each point, the part of its gap that is host work. The rest is a wait for something not in scope."""
     nodes: Nodes
@@ -57,8 +57,8 @@ def graph_of(view: View) -> Graph:
     program = Program(view)
     queue, edges = launch_queue(program), stream_edges(program)
     points, blocked = host_points(program, queue)
-    since = np.where(np.diff(points.run, prepend=NONE) == 0, np.roll(points.time, 1), points.time)
-    waited = blocked.overlap(since, points.time)
+    worked, follows = points.time - blocked.covered_before(points.time), np.diff(points.run, prepend=NONE) == 0
+    elapsed, work = (np.diff(clock, prepend=0) * follows for clock in (points.time, worked))
     lanes = Groups.by(program.run, view.gpu.stream)
     stream_lane = len(program.run_start) + lanes.of_row
 
@@ -69,7 +69,7 @@ def graph_of(view: View) -> Graph:
         lane=np.concatenate([points.run[first_points], stream_lane[lanes.first]]),
         gap=np.concatenate([points.time[first_points], program.run_start[program.run[lanes.first]]]),
     )
-    nodes = Nodes.concat([events, _host_nodes(program, points, since, waited), waits, anchors])
+    nodes = Nodes.concat([events, _host_nodes(program, points, elapsed, elapsed - work), waits, anchors])
     # Points are in order already; an event comes after its waits.
     within_lane = np.concatenate(
         [2 * events.slot + 1, np.arange(len(points)), 2 * waits.slot, np.full(len(anchors), NONE)]
@@ -80,9 +80,7 @@ def graph_of(view: View) -> Graph:
     nodes = nodes.take(order)
     nodes = nodes.replace(source=lookup(place, nodes.source))
     event_node, point_node = place[: len(view)], place[len(view) : len(view) + len(points)]
-    return Graph(
-        program, queue, edges, points, blocked, since, points.time - since - waited, nodes, event_node, point_node
-    )
+    return Graph(program, queue, edges, points, blocked, worked, work, nodes, event_node, point_node)
 
 
 def _gpu_nodes(program: Program, edges: StreamEdges, points: HostPoints, lane: Ints) -> tuple[Nodes, Nodes]:
@@ -115,7 +113,7 @@ def _gpu_nodes(program: Program, edges: StreamEdges, points: HostPoints, lane: I
     return events, waits
 
 
-def _host_nodes(program: Program, points: HostPoints, since: Ints, waited: Ints) -> Nodes:
+def _host_nodes(program: Program, points: HostPoints, elapsed: Ints, waited: Ints) -> Nodes:
     source_end = lookup(program.view.gpu.end, points.source)
     after_source = points.time - source_end
     woken: Mask = (points.source >= 0) & (waited > 0) & (after_source <= waited + program.launches.cost)
@@ -124,5 +122,5 @@ def _host_nodes(program: Program, points: HostPoints, since: Ints, waited: Ints)
         slot=points.slot,
         source=points.source,
         lag=np.where(woken, after_source, np.minimum(after_source, 0)),
-        gap=points.time - since - np.where(woken, waited, 0),
+        gap=elapsed - np.where(woken, waited, 0),
     )

@@ -1,22 +1,26 @@
 """The replay.
 
 With each lane's summed gaps and durations taken out, its recurrence is a running maximum. So a stretch of a lane
-whose sources are all known takes two array operations, for every scenario at once.
+whose sources are all known takes two array operations, for every scenario at once. Where stretches are
+short, `segments` takes over.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from tracelens_mcp.engine.analyses.remedy import Remedy
-from tracelens_mcp.engine.analyses.replay.graph import Graph
-from tracelens_mcp.engine.analyses.replay.weights import weights_of
+from tracelens_mcp.engine.analyses.replay.graph import Graph, Nodes
+from tracelens_mcp.engine.analyses.replay.segments import Segments, drain_nodes
+from tracelens_mcp.engine.analyses.replay.weights import Weights, most_saved_ns, weights_of
 from tracelens_mcp.engine.progress import check_cancelled
-from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
 
 BATCH_CELLS = 2**24  # nodes times scenarios held at once
-NODES_PER_ARRAY_STEP = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
+NODES_PER_STRETCH = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
+ABREAST_SHARE = 0.1  # of a plain loop's time, for segments side by side
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,34 +31,44 @@ class Replay:
     """Of each run, from its start to its last event's end."""
     host_floor: Floats
     """The least that each run can take, by its host work alone."""
+    withheld: int
+    """What the remedies save beyond their claims, and the total therefore keeps."""
     total_us: float
 
 
 def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Replay]:
     nodes = graph.nodes
-    starts, stops = _stretches(graph)
     source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
     counted = _until_last_launch(graph)
-    measured_work = _sum_by_run(graph, graph.work * counted)
+    measured_work = _sum_by_run(graph.work, counted)
     size = max(BATCH_CELLS // len(nodes), 1)
+    settle = _settler(graph, nodes, min(size, len(scenarios)))
     for batch in (scenarios[first : first + size] for first in range(0, len(scenarios), size)):
         summed, lead = np.empty((2, len(batch), len(nodes)))
         work = []
         for row, remedies in enumerate(batch):
             check_cancelled()
             weights = weights_of(graph, remedies)
-            step = weights.gap + weights.duration
-            step[anchors] = 0
-            np.cumsum(step, out=summed[row])
-            lead[row] = summed[row][source] + weights.lag + weights.duration - summed[row]
-            lead[row, anchors] = weights.gap[anchors] - summed[row, anchors]
-            work.append(_sum_by_run(graph, weights.work * counted))
-        _settle(lead, nodes.source, starts, stops)
-        for times, host_work in zip(np.add(lead, summed, out=lead), work, strict=True):
-            yield _outcome(graph, times, host_work, measured_work)
+            _leads(weights, source, anchors, summed[row], lead[row])
+            work.append(_sum_by_run(weights.work, counted))
+        settle(lead)
+        for times, host_work, remedies in zip(np.add(lead, summed, out=lead), work, batch, strict=True):
+            yield _outcome(graph, times, host_work, measured_work, most_saved_ns(graph, remedies))
 
 
-def _outcome(graph: Graph, times: Floats, host_work: Floats, measured_work: Floats) -> Replay:
+def _leads(weights: Weights, source: Ints, anchors: Ints, summed: Floats, lead: Floats) -> None:
+    """Fills in the summed delays, and each node's lead over its source. In place, since the arrays are large."""
+    np.add(weights.gap, weights.duration, out=summed)
+    summed[anchors] = 0
+    np.cumsum(summed, out=summed)
+    summed.take(source, out=lead, mode="clip")
+    lead -= summed
+    lead += weights.lag
+    lead += weights.duration
+    lead[anchors] = weights.gap[anchors] - summed[anchors]
+
+
+def _outcome(graph: Graph, times: Floats, host_work: Floats, measured_work: Floats, most_saved: float) -> Replay:
     """A head start that the host had as the scope began is spent only once, so its own work is a floor as well."""
     program = graph.program
     measured, ends = program.run_end - program.run_start, program.run_start.astype(np.float64)
@@ -62,25 +76,26 @@ def _outcome(graph: Graph, times: Floats, host_work: Floats, measured_work: Floa
     spans = ends - program.run_start
     floor = host_work - np.maximum(measured_work - measured, 0)  # unchanged, it must not pass the measured span
     saving = round(float(np.sum(measured - np.maximum(spans, floor))))
-    return Replay(times, spans, floor, max(program.view.span.total - saving, 0) / 1000)
+    withheld = saving - round(min(saving, most_saved))
+    return Replay(times, spans, floor, withheld, max(program.view.span.total - saving + withheld, 0) / 1000)
 
 
-def _until_last_launch(graph: Graph) -> Mask:
-    """Waits after a run's last launch, and the work before them, delay nothing in it."""
-    points = graph.points
+def _until_last_launch(graph: Graph) -> list[slice]:
+    """Each run's points. Waits after its last launch, and the work before them, delay nothing in it."""
+    points, runs = graph.points, np.arange(len(graph.program.run_start))
     launching = np.flatnonzero(points.launch >= 0)
-    last = np.full(len(graph.program.run_start), NONE)
-    np.maximum.at(last, points.run[launching], launching)
-    return np.arange(len(points)) <= last[points.run]
+    stops = np.zeros(len(runs), np.int64)
+    np.maximum.at(stops, points.run[launching], launching + 1)
+    return list(map(slice, np.searchsorted(points.run, runs), stops))
 
 
-def _sum_by_run(graph: Graph, of_point: Floats | Ints) -> Floats:
-    return np.bincount(graph.points.run, of_point, minlength=len(graph.program.run_start)).astype(np.float64)
+def _sum_by_run(of_point: Floats | Ints, runs: list[slice]) -> Floats:
+    return np.array([of_point[run].sum() for run in runs], np.float64)
 
 
-def _stretches(graph: Graph) -> tuple[Ints, Ints]:
+def _stretches(graph: Graph, nodes: Nodes) -> tuple[Ints, Ints]:
     """Ranges of nodes, each in one lane, in an order that settles every source before it is needed."""
-    nodes, slots = graph.nodes, len(graph.program.view) + 1
+    slots = len(graph.program.view) + 1
     waiting = np.flatnonzero(nodes.source >= 0)
     waiting = waiting[nodes.lane[nodes.source[waiting]] >= len(graph.program.run_start)]
     needs = np.full(slots, NONE)
@@ -101,36 +116,31 @@ def _stretches(graph: Graph) -> tuple[Ints, Ints]:
     return starts[order], stops[order]
 
 
-def _settle(lead: Floats, source: Ints, starts: Ints, stops: Ints) -> None:
-    """Turn each node's lead over its source into its lead over its lane's summed delays."""
-    if lead.size < NODES_PER_ARRAY_STEP * len(starts):
-        sizes = stops - starts
-        order = np.arange(sizes.sum()) + np.repeat(stops - np.cumsum(sizes), sizes)
-        _settle_one_by_one(lead, order, source)
-        return
-    source = np.maximum(source, 0)
+def _settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floats], None]:
+    """The quicker way to turn each node's lead over its source into its lead over its lane's summed delays."""
+    drains = drain_nodes(graph)
+    drains = drains[nodes.source[drains] >= 0]
+    segments, stretches = cache(partial(Segments, nodes, drains)), cache(partial(_stretches, graph, nodes))
+
+    def too_many(count: int) -> bool:
+        spare = NODES_PER_STRETCH * count / scenarios - ABREAST_SHARE * len(nodes)
+        return spare > 0 and spare > segments().nodes_left
+
+    def by_segment(lead: Floats) -> None:
+        for scenario in lead:
+            if np.isfinite(scenario[drains]).all():
+                segments().settle(scenario)
+            else:  # without the waits that it drops, stretches may be long again
+                left = nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE))
+                _settler(graph, left, 1)(scenario[np.newaxis])
+
+    if too_many(len(drains)) or too_many(len(stretches()[0])):  # each drain begins a stretch
+        return by_segment
+    return partial(_settle_stretches, np.maximum(nodes.source, 0), *stretches())
+
+
+def _settle_stretches(source: Ints, starts: Ints, stops: Ints, lead: Floats) -> None:
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         lead[:, start:stop] += lead.take(source[start:stop], axis=1)
         stretch = lead[:, start - 1 : stop]
         np.maximum.accumulate(stretch, axis=1, out=stretch)
-
-
-def _settle_one_by_one(lead: Floats, order: Ints, source: Ints) -> None:
-    """Nodes are renumbered in the order of settling, after the anchors, so that the loop only appends to a list.
-
-    One with no source has the lead of the node before it, and shares its number.
-    """
-    is_anchor = np.ones(lead.shape[1], np.bool_)
-    is_anchor[order] = False
-    anchors, order = np.flatnonzero(is_anchor), order[source[order] >= 0]
-    place = np.full(lead.shape[1], NONE)
-    place[np.append(anchors, order)] = np.arange(len(anchors) + len(order))
-    place = place[np.maximum.accumulate(np.where(place >= 0, np.arange(len(place)), 0))]
-    sources, befores = place[source[order]].data, place[order - 1].data
-    for row in lead:
-        check_cancelled()
-        settled: list[float] = row[anchors].tolist()
-        for own, awaited, before in zip(row[order].data, sources, befores, strict=True):
-            waited, queued = own + settled[awaited], settled[before]
-            settled.append(waited if waited > queued else queued)
-        row[:] = np.array(settled)[place]

@@ -51,17 +51,34 @@ def weights_of(graph: Graph, remedies: Sequence[Remedy]) -> Weights:
     return Weights(gap, lag, duration, work)
 
 
+def most_saved_ns(graph: Graph, remedies: Sequence[Remedy]) -> float:
+    """Remedies with a claim save no more than that, and the others no more than the work that they take away."""
+    if all(remedy.claim_ns is None for remedy in remedies):
+        return np.inf
+    return sum(_most_saved_ns(graph, remedy) for remedy in remedies)
+
+
+def _most_saved_ns(graph: Graph, remedy: Remedy) -> float:
+    if remedy.claim_ns is not None:
+        return remedy.claim_ns
+    if len(remedy.dropped_syncs):
+        return np.inf
+    program, share = graph.program, np.maximum(1 - remedy.factor, 0)
+    on_gpu = program.view.durations[remedy.events] * share + program.gap * (share == 1)
+    return float(on_gpu.sum()) + (remedy.host.total * max(1 - remedy.host_factor, 0) if remedy.host else 0)
+
+
 def _host_work(graph: Graph, changes: Sequence[tuple[Intervals, float]]) -> Floats | None:
     if not changes or not len(graph.points):
         return None
-    whole = Intervals.between(int(graph.since.min()), int(graph.points.time.max()) + 1)
-    changes = [(during & whole, factor) for during, factor in changes]
-    sets = [whole, graph.blocked & whole, *(during for during, _ in changes)]
-    edges = np.unique(np.concatenate([ends for each in sets for ends in (each.start, each.end)]))
-    start, end = edges[:-1], edges[1:]
-    work = (end - start - graph.blocked.overlap(start, end)).astype(np.float64)
+    whole = Intervals.between(int(graph.points.time.min()), int(graph.points.time.max()) + 1)
+    sets = [whole, *(during for during, _ in changes)]
+    edges = np.concatenate([ends for each in sets for ends in (each.start, each.end)])
+    edges = np.sort(edges.clip(whole.start[0], whole.end[0]), kind="stable")
+    clock = edges - graph.blocked.covered_before(edges)
+    work = np.diff(clock).astype(np.float64)
     for during, factor in changes:
-        work[during.overlap(start, end) > 0] *= factor
+        work[np.diff(during.covered_before(edges)) > 0] *= factor
     done = np.append(0, np.cumsum(work))
-    between: Floats = np.interp(graph.points.time, edges, done) - np.interp(graph.since, edges, done)
+    between: Floats = np.interp(graph.worked, clock, done) - np.interp(graph.worked - graph.work, clock, done)
     return between

@@ -38,7 +38,7 @@ def resolve(view: View, change: Change, fixes: Mapping[str, Remedy]) -> Resolved
     if change.finding:
         fix = fixes[change.finding]
         if factor is not None:
-            fix = replace(fix, factor=factor, host_factor=fix.host_factor if len(fix.events) else factor)
+            fix = replace(fix, factor=factor, host_factor=fix.host_factor if len(fix.events) else factor, claim_ns=None)
         return Resolved(f"{change.finding} {how}", fix)
     if factor is None or change.syncs:
         calls = blocking_calls(view.trace)

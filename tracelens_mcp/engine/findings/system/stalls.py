@@ -124,9 +124,10 @@ def _without_waits(case: Case, idle: Intervals) -> Remedy:
     rows = waits.row[~waits.by_profiler & (host.start[waits.row] < idle.end[-1])]
     others_ns = sum(part.total for cause, part in causes.items() if cause in ("input_pipeline", *NOT_THE_WORKLOAD))
     if others_ns <= OTHER_IDLE_SHARE * idle.total:
-        return Remedy(dropped_syncs=rows)
+        return Remedy(dropped_syncs=rows, claim_ns=idle.total)
     start, end = host.start[rows], host.end[rows]
-    return Remedy(host=idle, host_factor=0, dropped_syncs=rows[2 * idle.overlap(start, end) >= end - start])
+    within = rows[2 * idle.overlap(start, end) >= end - start]
+    return Remedy(host=idle, host_factor=0, dropped_syncs=within, claim_ns=idle.total)
 
 
 def _sync_action(place: SyncRow) -> str:
@@ -172,6 +173,9 @@ def allocation_churn(case: Case) -> Iterator[Finding]:
         ),
         reasoning="The driver maps memory slowly, and a free first waits for the whole device.",
         resolution="Keep the memory between steps. In a new trace, launches with view=api should show no such calls.",
-        remedy=Remedy(host=idle, host_factor=1 - CACHING_SHARE, dropped_syncs=rows),  # a free is also a wait
+        # A free is also a wait.
+        remedy=Remedy(
+            host=idle, host_factor=1 - CACHING_SHARE, dropped_syncs=rows, claim_ns=CACHING_SHARE * idle.total
+        ),
         idle=idle,
     )
