@@ -96,7 +96,8 @@ def test_uneven_all_to_alls_give_bytes_between_global_ranks(ask, uneven_job):
         (1, 1, 3000, 25),
     ]
     (row,) = ask("collective_report", trace=uneven_job).result.rows
-    assert (row.collective, row.bytes, row.busbw_gb_per_s, row.algbw_gb_per_s) == ("all_to_allv", 18_000, None, 1.2)
+    assert (row.collective, row.uneven) == ("all_to_all", True)
+    assert (row.bytes, row.busbw_gb_per_s, row.algbw_gb_per_s) == (18_000, None, 1.2)
     assert row.imbalance == approx(8 / 6, abs=1e-3)
 
 

@@ -1,8 +1,12 @@
 """The `compare` tool."""
 
+import dataclasses
+
+from pydantic import Field
+
 from tracelens_mcp.engine.loading.workspace import Workspace
-from tracelens_mcp.engine.results.compare import ChangeRow, ComparedBy, Comparison
-from tracelens_mcp.engine.text import duration, number, signed_duration, table
+from tracelens_mcp.engine.results.compare import ChangeRow, ComparedBy, Comparison, JobChange
+from tracelens_mcp.engine.text import duration, escape, number, plural, signed_duration, table
 from tracelens_mcp.tools.framework.arguments import PagedArguments
 from tracelens_mcp.tools.framework.definition import Tool
 from tracelens_mcp.tools.framework.references import ReferenceArguments
@@ -22,13 +26,21 @@ class CompareArguments(PagedArguments, ReferenceArguments):
     """Only rows of this category."""
     name: str | None = None
     """Only rows with this in their name."""
+    fail_above: float | None = Field(default=None, ge=0)
+    """CI gate: the slowdown allowed on any rank, in percent."""
 
 
 def run(arguments: CompareArguments, workspace: Workspace) -> Comparison:
+    from tracelens_mcp.engine.analyses.compare.gate import judge
     from tracelens_mcp.engine.analyses.compare.summary import compare
 
     pair, _ = arguments.pair(workspace)
-    return compare(pair, arguments.by, arguments.page, category=arguments.category, name=arguments.name)
+    gate = None if arguments.fail_above is None else judge(pair, arguments.fail_above)
+    if gate and pair.jobs and gate.rank is not None:
+        deciding, _ = arguments.model_copy(update={"rank": gate.rank, "reference_rank": gate.rank}).pair(workspace)
+        pair = dataclasses.replace(deciding, jobs=pair.jobs)
+    result = compare(pair, arguments.by, arguments.page, category=arguments.category, name=arguments.name)
+    return result.model_copy(update={"gate": gate})
 
 
 def render(result: Comparison) -> str:
@@ -37,15 +49,26 @@ def render(result: Comparison) -> str:
     if result.by == "category":
         columns = [name for name in columns if name != "category"]
     noise = "unknown" if result.noise_us is None else f"±{duration(result.noise_us)}"
-    parts = [
-        f"**Verdict: {result.verdict}.** The trace takes {duration(result.total_us)} against "
+    unsure = ", as far as noisy steps can tell" * any(notice.code == "noisy_steps" for notice in result.warnings)
+    parts = [f"**Gate: {result.gate.ruling}.** {escape(result.gate.reason)}"] if result.gate else []
+    parts += [
+        f"**Verdict: {result.verdict}{unsure}.** The trace takes {duration(result.total_us)} against "
         f"{duration(result.reference_total_us)}{' per step' if result.per_step else ''}: "
         f"{signed_duration(result.total_delta_us)} ({result.total_delta_pct:+.1f}%). Noise: {noise}.",
-        f"- Trace: {result.scope.describe()}\n- Reference: {result.reference_scope.describe()}",
+        f"- Trace: {result.scope.describe()}\n- Reference: {result.reference_scope.describe()}"
+        + (f"\n- {_all_ranks(result.job)}" if result.job else ""),
     ]
     if cells:
         parts += [f"Change by {result.by}:", table(columns, ([row[name] for name in columns] for row in cells))]
     return "\n\n".join(parts)
+
+
+def _all_ranks(job: JobChange) -> str:
+    text = f"Slower on {job.slower_rank_count:,} of {plural(job.rank_count, 'rank')}; the worst change is "
+    text += f"{job.worst_delta_pct:+.1f}%, on rank {job.worst_rank}."
+    if job.waiting_pct is not None and job.reference_waiting_pct is not None:
+        text += f" Waiting for other ranks: {job.waiting_pct:.1f}% of the time, from {job.reference_waiting_pct:.1f}%."
+    return text + ("" if job.straggler_rank is None else f" The straggler is rank {job.straggler_rank}.")
 
 
 def _calls(row: ChangeRow) -> str | None:

@@ -28,6 +28,7 @@ def runs(tmp_path_factory):
         ("slow", "base", 10, 0, "**Gate: passed.**"),
         ("base", "slow", 0, 0, "**Gate: passed.**"),
         ("base", "base", 0, 0, "**Gate: passed.**"),
+        ("erratic", "erratic", 5, 0, "the same recording"),
         ("erratic", "base", 5, 2, "steps vary too much to tell"),
         ("cut", "base", 5, 2, "The trace lost events"),
         ("base", "cut", 5, 2, "The reference lost events"),
@@ -53,8 +54,9 @@ def test_without_a_limit_there_is_no_gate(shell, runs):
 
 def test_json_stays_json_when_the_gate_fails(shell, runs):
     ran = shell("compare", runs["slow"], runs["base"], "--fail-above", 5, "--json")
+    result = json.loads(ran.out)
 
-    assert (ran.status, json.loads(ran.out)["total_delta_pct"]) == (1, 10)
+    assert (ran.status, result["total_delta_pct"], result["gate"]["ruling"]) == (1, 10, "failed")
 
 
 def test_the_documented_recipe(shell, runs, tmp_path):

@@ -20,6 +20,8 @@ class CollectiveRow(Model):
     """One collective on one group; in the `sizes` view, at one message size too. Times are sums over instances."""
 
     collective: str
+    uneven: bool | None = _where_it_applies()
+    """Of an all_to_all: whether its shares differ (all-to-all-v). Such calls have a row of their own."""
     group: str | None
     """Its description and name; null where the trace records no groups."""
     group_size: int | None

@@ -12,6 +12,7 @@ ComparedBy = Literal[Grouping, "tree"]
 Change = Literal[
     "new", "gone", "replaced", "more_calls", "fewer_calls", "slower_calls", "faster_calls", "longer", "shorter", "same"
 ]
+Ruling = Literal["passed", "failed", "undecided"]
 
 IDLE = "(idle)"
 OVERLAP = "(overlap)"
@@ -41,9 +42,34 @@ class ChangeRow(Model):
     reference_work: str | None = Field(default=None, exclude_if=is_null)
 
 
+class JobChange(Model):
+    """Every rank against the same rank of the reference."""
+
+    rank_count: int
+    """Ranks that both sides have."""
+    slower_rank_count: int
+    worst_rank: int
+    """The one whose total grew most, as a percentage."""
+    worst_delta_pct: Percent
+    straggler_rank: int | None
+    reference_straggler_rank: int | None
+    waiting_pct: Percent | None
+    """Exposed waiting in collectives: the mean over all ranks but the one that waits least. Null with ranks missing."""
+    reference_waiting_pct: Percent | None
+
+
+class Gate(Model):
+    ruling: Ruling
+    """On the command line, the exit status is 0, 1 or 2, in this order."""
+    reason: str
+    limit_pct: float
+    rank: int | None
+    """The rank that decided it, which the rows then cover."""
+
+
 class Comparison(Scoped, Paged[ChangeRow]):
     verdict: Verdict
-    """Of the trace. `same` is within noise_us, or within 1%."""
+    """Of the trace. `same` is within 1%, or within noise_us unless all its steps lie beyond all the reference's."""
     total_us: Micros
     reference_total_us: Micros
     total_delta_us: Micros
@@ -59,5 +85,9 @@ class Comparison(Scoped, Paged[ChangeRow]):
     reference_step_count: int
     incomplete: list[Literal["trace", "reference"]]
     """The sides known to have lost events; the warnings say how."""
+    job: JobChange | None = Field(default=None, exclude_if=is_null)
+    """Where a side has several ranks and none was chosen. The other fields cover the rank in `scope`."""
+    gate: Gate | None = Field(default=None, exclude_if=is_null)
+    """With `fail_above`."""
     by: ComparedBy
     reference_scope: Covered

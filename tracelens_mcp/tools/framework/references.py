@@ -1,7 +1,7 @@
 """The arguments that name a second run, and the pair of runs that they give."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,11 +15,13 @@ from tracelens_mcp.tools.framework.scoping import ScopedArguments, named_arch
 
 if TYPE_CHECKING:
     from tracelens_mcp.engine.analyses.compare.pair import Pair
+    from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
     from tracelens_mcp.engine.analyses.compare.run import Run
     from tracelens_mcp.engine.hardware.arch import Arch
     from tracelens_mcp.engine.loading.job import Job
 
-_REFERENCE_SCOPE = ("reference_capture", "reference_rank", "reference_device", "reference_step")
+_SAVED_SCOPE = ("reference_capture", "reference_device", "reference_step")
+_REFERENCE_SCOPE = ("reference_rank", *_SAVED_SCOPE)
 
 
 @contextmanager
@@ -48,10 +50,11 @@ class ReferenceArguments(ScopedArguments):
     def pair(
         self, workspace: Workspace, arch: "Arch | None" = None, *, median_ranks: bool = False
     ) -> "tuple[Pair, tuple[Path, ...]]":
-        """The two runs, and the files behind them. With `median_ranks`, those are the default instead of the lowest."""
+        """The two runs, and the files behind them. With `median_ranks`, the trace's default rank is its median one."""
         from tracelens_mcp.engine.analyses.compare.baseline import Baseline
-        from tracelens_mcp.engine.analyses.compare.opening import open_side
+        from tracelens_mcp.engine.analyses.compare.opening import every_rank, open_side
         from tracelens_mcp.engine.analyses.compare.pair import pair_of
+        from tracelens_mcp.engine.analyses.compare.ranks import jobs_of
 
         if self.reference is None:
             raise TraceLensError("bad_argument", "reference is required: a trace, an id or a baseline file.")
@@ -63,21 +66,25 @@ class ReferenceArguments(ScopedArguments):
         with about("reference"):
             reference_arch = named_arch(self.reference_arch, workspace)
             theirs = open_side(workspace, self.reference, self.reference_capture, reference_arch)
+            reference: Run
             if isinstance(theirs, Baseline):
-                self._refuse(_REFERENCE_SCOPE, "a baseline keeps the scope that it was saved with")
-                return pair_of(trace, theirs), (*ours.files, theirs.path)
-            if self.capture and not self.reference_capture and theirs.path == ours.path and not theirs.capture:
-                theirs = ours
-            reference = _recorded(theirs, self._reference_scope(ours, theirs), reference_arch, median_ranks)
-        return pair_of(trace, reference), (*ours.files, *theirs.files)
+                self._refuse(_SAVED_SCOPE, "a baseline keeps the scope that it was saved with")
+                theirs = theirs.steady() if self._is_steady else theirs
+                reference = theirs.run(self._reference_rank(trace, theirs.ranks))
+            else:
+                if self.capture and not self.reference_capture and theirs.path == ours.path and not theirs.capture:
+                    theirs = ours
+                reference = _recorded(theirs, self._reference_scope(trace, theirs), reference_arch, median_ranks)
+        pair = pair_of(trace, reference)
+        if self.rank is None and self.reference_rank is None and max(len(ours.ranks), len(theirs.ranks)) > 1:
+            pair = dataclasses.replace(pair, jobs=jobs_of(every_rank(ours, trace), every_rank(theirs, reference)))
+        return pair, (*ours.files, *theirs.files)
 
     def reference_arguments(self, pair: "Pair") -> dict[str, Any]:
         """What another call needs in order to get the same reference."""
-        from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
-
         given = {name: getattr(self, name) for name in ("reference", *_REFERENCE_SCOPE, "reference_arch")}
-        if isinstance(run := pair.reference.run, RecordedRun) and len(run.job.parts) > 1:
-            given["reference_rank"] = run.facts.scope.rank
+        if pair.jobs or pair.trace.facts.scope.rank != pair.reference.facts.scope.rank:
+            given["reference_rank"] = pair.reference.facts.scope.rank
         return given
 
     @model_validator(mode="after")
@@ -90,17 +97,26 @@ class ReferenceArguments(ScopedArguments):
         if given := [name for name in names if getattr(self, name) is not None]:
             raise TraceLensError("bad_argument", f"Leave out {given[0]}: {reason}.")
 
-    def _reference_scope(self, ours: "Job", theirs: "Job") -> Scope:
+    @property
+    def _is_steady(self) -> bool:
+        return (self.step or "").strip().lower() == "steady"
+
+    def _reference_rank(self, trace: "Run", ranks: Collection[int]) -> int | None:
+        """The trace's own where the reference has it, since other ranks may do other work."""
+        own = trace.facts.scope.rank
+        return own if self.reference_rank is None and own in ranks else self.reference_rank
+
+    def _reference_scope(self, trace: "RecordedRun", theirs: "Job") -> Scope:
         """What holds for any run carries over. A rank does too, unless this is one rank against another."""
-        rank, step = self.reference_rank, self.reference_step
-        if rank is None and self.rank in theirs.ranks and (theirs.path != ours.path or step is not None):
-            rank = self.rank
-        if step is None and (self.step or "").strip().lower() == "steady" and theirs.part(rank).summary.step_count:
+        step = self.reference_step
+        within_a_job = theirs.path == trace.job.path and step is None and self.rank is not None
+        rank = self._reference_rank(trace, () if within_a_job else theirs.ranks)
+        if step is None and self._is_steady and theirs.part(rank).summary.step_count:
             step = "steady"
         return Scope(rank, self.reference_device, step, self.phase, context_tokens=self.scope.context_tokens)
 
 
-def _recorded(job: "Job", scope: Scope, arch: "Arch | None", median_rank: bool) -> "Run":
+def _recorded(job: "Job", scope: Scope, arch: "Arch | None", median_rank: bool) -> "RecordedRun":
     from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
 
     if median_rank and scope.rank is None and len(job.parts) > 1:

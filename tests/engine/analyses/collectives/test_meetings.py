@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from pytest import approx
 
@@ -92,3 +94,26 @@ def test_with_ranks_missing_only_sequence_numbers_pair(ask, tmp_path, metadata, 
     assert row.min_busbw_gb_per_s == approx(bound, rel=0.01)  # 2 MB × 1.5 over rank 1's 1 ms, or rank 0's 5 ms
     assert (row.rank, row.time_us) == (0, 3 * 5000)
     assert "missing_ranks" in codes(result)
+
+
+def test_numbers_that_also_count_sends_do_not_pair_a_groups_collectives(ask, tmp_path):
+    def body(b, step):
+        if b.rank < 2:
+            b.collective(("send", "recv")[b.rank], 64, 10, peer=1 - b.rank)
+        b.collective("all_reduce", 64, 10)
+
+    folder = jobs.job(tmp_path, jobs.steps(body), 3)
+    for rank in (0, 1):
+        path = folder / f"rank{rank}.json"
+        text = re.sub(r'"Seq": ?(\d)', lambda found: f'"Seq": {2 * int(found[1])}', path.read_text(encoding="utf-8"))
+        path.write_text(text, encoding="utf-8")
+
+    rows = ask("collective_report", trace=folder).result.rows
+    assert {(row.collective, row.paired, row.count) for row in rows} == {
+        ("all_reduce", True, 3),
+        ("send_recv", True, 3),
+    }
+    assert {row.collective for row in ask("collective_report", trace=folder, view="worst").result.rows} == {
+        "all_reduce",
+        "send_recv",
+    }

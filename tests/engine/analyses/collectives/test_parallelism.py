@@ -56,3 +56,20 @@ def test_fsdp_units_get_their_exposed_and_late_time(ask, tmp_path, version, unit
         (second, "backward", "reduce_scatter"): (0, 0, 0),
         (first, "backward", "reduce_scatter"): (1500, 0, 0),  # nothing comes after it
     }
+
+
+@pytest.mark.parametrize(("calls", "role"), [(2, "tensor"), (1, None)])
+def test_dtensor_on_the_default_group_is_tensor_parallel_if_its_layers_reduce(ask, tmp_path, calls, role):
+    def body(b, step):
+        for _ in range(calls):
+            with b.op("Redistribute"), b.op("_c10d_functional::all_reduce"):
+                b.collective("all_reduce", 64, 10)
+
+    assert roles(ask, jobs.job(tmp_path, jobs.steps(body), 2)) == {"0-1": role}
+
+
+def test_a_job_on_gloo_is_told_why_it_shows_no_collectives(ask, tmp_path):
+    b = TraceBuilder(rank=0, world_size=2)
+    with b.annotation("gloo:all_reduce"):
+        b.work(10)
+    assert "through Gloo" in ask("collective_report", trace=b.write(tmp_path / "t.json")).result.warnings[0].message

@@ -69,3 +69,17 @@ def test_damaged_arguments_are_unknown(junk):
     keys = ("dtype", "In msg nelems", "Group size", "Process Group Ranks", "In split size", "Dst Rank", "Rank")
     message = recorded_message({"Collective name": "send", **dict.fromkeys(keys, junk)}, "", WORLD)
     assert (message.bytes, message.group, message.peer) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "splits", "uneven"),
+    [
+        ("all_to_all", "[]", False),
+        ("all_to_allv", "[2, 2]", False),
+        ("all_to_all", "[1, 3]", True),
+        ("all_to_allv", "[1, ..., 3]", True),
+    ],
+)
+def test_an_all_to_all_has_one_name_whatever_its_shares(name, splits, uneven):
+    message = recorded_message({"Collective name": name, "In split size": splits}, "", WORLD)
+    assert (message.collective, message.uneven) == ("all_to_all", uneven)

@@ -41,6 +41,21 @@ def gemm_steps(path, times, gap_us=0, **settings):
     return record(path, program, len(times), **settings)
 
 
+def compiling_steps(path, compiling, gemm_us=100):
+    """Five steps of one GEMM. Those in `compiling` first compile for 9 ms, and try out 2 ms of kernels meanwhile."""
+
+    def program(builder, step):
+        if step in compiling:
+            with builder.op("_compile.compile_inner (dynamo_timed)"):
+                mm(builder, 2000, kernel="candidate")
+                builder.work(9000)
+        with builder.op(f"Torch-Compiled Region: 0/{sum(each <= step for each in compiling)}"):
+            mm(builder, gemm_us)
+        builder.synchronize()
+
+    return record(path, program, 5)
+
+
 def unfused_attention(builder, inside=()):
     """500 µs."""
     call(builder, "aten::bmm", 200, tensor([8, 128, 64]), tensor([8, 64, 128]), kernel="gemm_b", inside=inside)

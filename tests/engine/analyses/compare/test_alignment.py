@@ -132,7 +132,7 @@ class Leaves:
 
 def leaf(code, backward, ops, category, calls, shapes):
     place = (*code, *[BACKWARD] * backward, *(("op", name) for name in ops))
-    return Leaf(place, shapes, "kernel", category, category, calls, calls, 10, 10, None, None, None)
+    return Leaf(place, shapes, "kernel", category, category, calls, calls, 10, 10, None, None, None, False)
 
 
 LEAVES = st.lists(

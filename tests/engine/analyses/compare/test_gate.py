@@ -1,13 +1,156 @@
+import shutil
+
 import pytest
 
 from benchmarks.writers.rocprof import write_csv
-from tests.engine.analyses.compare.runs import codes, gemm_steps
+from tests.engine.analyses.compare.runs import WEIGHT, call, codes, compiling_steps, gemm_steps, mm, record
 from tests.engine.readers.loaded import SMALL_RUN
-from tracelens_mcp.engine.analyses.compare.gate import judge
-from tracelens_mcp.engine.errors import TraceLensError
+from tests.synthetic import jobs
+from tracelens_mcp.synthetic import tensor
 
 
-def test_a_set_without_its_copies_cannot_pass_against_a_whole_one(ask, tmp_path):
+@pytest.fixture(params=["trace", "baseline"])
+def gate(request, ask, tmp_path):
+    """At 5%. A baseline must give the ruling of the trace that it was saved from."""
+
+    def run(trace, reference, **arguments):
+        if request.param == "baseline":
+            saved = ask("export", trace=reference, format="baseline", output=tmp_path / "saved.json", overwrite=True)
+            reference = saved.result.paths[0]
+        return ask("compare", trace=trace, reference=reference, fail_above=5, **arguments)
+
+    return run
+
+
+def ruling(answer):
+    return answer.result.gate.ruling
+
+
+def replicas(folder, gemm_us, world_size=3):
+    """Ranks that never communicate, so that one's loss shows on no other."""
+    for rank, us in gemm_us.items():
+        gemm_steps(folder / f"{rank}.json", [us] * 3, rank=rank, world_size=world_size)
+    return folder
+
+
+def synchronous(folder, gemm_us):
+    def body(b, step):
+        jobs.compute(b, gemm_us[b.rank])
+        b.collective("all_reduce", 1024, 100)
+
+    return jobs.job(folder, jobs.steps(body), len(gemm_us))
+
+
+@pytest.mark.parametrize(
+    ("times", "reference_times", "expected"),
+    [
+        ([103, 104, 105], [100] * 3, "undecided"),  # +4% ± 1.6%
+        ([101, 102, 103], [100] * 3, "passed"),  # +2% ± 1.6%
+        ([90, 100, 110], [100] * 3, "undecided"),  # no change, ± 16%
+        ([150, 200, 400], [100] * 3, "failed"),  # +150% ± 212%, but every step is slower
+        ([40, 45, 90], [100] * 3, "passed"),  # and every step faster
+        ([120] * 4, [900, 100, 100, 100], "failed"),  # the reference's warm-up would hide it
+        ([900, 100, 100, 100], [100] * 4, "undecided"),  # only warm-up is slower
+    ],
+)
+def test_it_passes_only_what_the_steps_show_to_be_within_the_limit(gate, tmp_path, times, reference_times, expected):
+    answer = gate(gemm_steps(tmp_path / "a.json", times), gemm_steps(tmp_path / "b.json", reference_times))
+
+    assert ruling(answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "module", "gemm_us", "expected"),
+    [
+        (32, "Encoder", 90, "undecided"),  # half the batch, and hardly quicker
+        (128, "Encoder", 100, "passed"),  # more work in the same time hides nothing
+        (128, "Encoder", 200, "failed"),
+        (64, "ResNet", 100, "undecided"),
+    ],
+)
+def test_less_or_other_work_does_not_pass(gate, tmp_path, rows, module, gemm_us, expected):
+    def run(name, rows, module, us):
+        def program(builder, step):
+            call(builder, "aten::mm", us, tensor([rows, 32]), WEIGHT, inside=[module])
+
+        return record(tmp_path / name, program, 3)
+
+    assert ruling(gate(run("a.json", rows, module, gemm_us), run("b.json", 64, "Encoder", 100))) == expected
+
+
+def test_host_time_before_the_only_step_starts_the_gpu_does_not_pass(gate, tmp_path):
+    def run(name, host_us):
+        return record(tmp_path / name, lambda builder, step: (builder.work(host_us), mm(builder, 100)), 1)
+
+    answer = gate(run("a.json", 500), run("b.json", 0))
+
+    assert ruling(answer) == "undecided"
+    assert "A whole step changes by +500.0 µs" in answer.result.gate.reason
+
+
+@pytest.mark.parametrize(
+    ("compiling", "gemm_us", "step", "expected"),
+    [
+        ({2}, 100, None, "undecided"),
+        ({2}, 100, "steady", "undecided"),
+        ({0, 1, 2, 3, 4}, 100, "steady", "undecided"),
+        ({0}, 100, "steady", "passed"),
+        ({2}, 120, None, "failed"),
+    ],
+)
+def test_a_recompile_neither_fails_as_a_regression_nor_passes(gate, tmp_path, compiling, gemm_us, step, expected):
+    trace = compiling_steps(tmp_path / "a.json", compiling, gemm_us)
+    answer = gate(trace, compiling_steps(tmp_path / "b.json", set()), **({"step": step} if step else {}))
+
+    assert (ruling(answer), "compilation" in codes(answer)) == (expected, True)
+
+
+def test_a_regression_on_any_rank_fails_and_its_rows_are_shown(gate, ask, tmp_path):
+    trace = replicas(tmp_path / "a", {0: 100, 1: 100, 2: 130})
+    reference = replicas(tmp_path / "b", {0: 100, 1: 100, 2: 100})
+    result = gate(trace, reference).result
+
+    assert (result.gate.ruling, result.gate.rank, result.scope.rank, result.reference_scope.rank) == ("failed", 2, 2, 2)
+    assert (result.rows[0].name, result.rows[0].delta_us) == ("aten::mm", 90)
+    assert (result.job.slower_rank_count, result.job.worst_rank, result.job.worst_delta_pct) == (1, 2, 30)
+    assert ruling(gate(trace, reference, rank=1)) == "passed"
+    assert "other_rank_slower" in codes(ask("compare", trace=trace, reference=reference))
+
+
+def test_where_all_ranks_wait_for_one_the_late_one_is_shown(gate, tmp_path):
+    result = gate(synchronous(tmp_path / "a", [900, 1400, 900]), synchronous(tmp_path / "b", [900] * 3)).result
+
+    assert (result.gate.ruling, result.gate.rank, result.rows[0].name) == ("failed", 1, "aten::mm")
+    assert (result.job.straggler_rank, result.job.waiting_pct, result.job.reference_waiting_pct) == (1, 33.33, 0)
+
+
+@pytest.mark.parametrize(("late_us", "expected"), [(900, "failed"), (700, "passed")])
+def test_a_new_straggler_fails_unless_the_job_is_faster(gate, tmp_path, late_us, expected):
+    result = gate(synchronous(tmp_path / "a", [500, 500, late_us]), synchronous(tmp_path / "b", [900] * 3)).result
+
+    assert result.gate.ruling == expected
+    assert "Rank 2 is a new straggler" in result.gate.reason
+
+
+def test_ranks_that_one_side_lacks_do_not_pass(gate, tmp_path):
+    whole = replicas(tmp_path / "whole", {0: 100, 1: 100, 2: 100})
+    partial = replicas(tmp_path / "partial", {1: 100, 2: 100})
+
+    for trace, reference in ((partial, whole), (whole / "1.json", whole), (whole, whole / "1.json")):
+        assert "has nothing of rank 0" in gate(trace, reference).result.gate.reason
+        assert (ruling(gate(trace, reference)), ruling(gate(trace, reference, rank=1))) == ("undecided", "passed")
+    assert "against the reference's rank 0" in gate(partial, whole, reference_rank=0).result.gate.reason
+
+
+def test_a_damaged_rank_does_not_pass(gate, tmp_path):
+    whole = replicas(tmp_path / "whole", {0: 100, 1: 100, 2: 100})
+    cut = shutil.copytree(whole, tmp_path / "cut")
+    (cut / "2.json").write_bytes((whole / "2.json").read_bytes()[:-200])
+
+    assert ruling(gate(cut, whole)) == "undecided"
+
+
+def test_a_set_without_its_copies_cannot_pass_against_a_whole_one(gate, ask, tmp_path):
     whole, partial = tmp_path / "whole", tmp_path / "partial"
     for folder in (whole, partial):
         folder.mkdir()
@@ -16,18 +159,5 @@ def test_a_set_without_its_copies_cannot_pass_against_a_whole_one(ask, tmp_path)
 
     assert "copies_not_recorded" in codes(ask("launches", trace=partial, view="copies"))
     assert "copies_not_recorded" not in codes(ask("launches", trace=whole, view="copies"))
-    assert judge(ask("compare", trace=partial, reference=partial).result, 5).passed
-    with pytest.raises(TraceLensError, match="copies were not recorded"):
-        judge(ask("compare", trace=partial, reference=whole).result, 5)
-
-
-def test_another_rank_cannot_pass_in_place_of_a_missing_one(ask, tmp_path):
-    whole, partial = tmp_path / "whole", tmp_path / "partial"
-    for folder, ranks in ((whole, (0, 1, 2)), (partial, (1, 2))):
-        folder.mkdir()
-        for rank in ranks:
-            gemm_steps(folder / f"{rank}.json", [100] * 3, rank=rank, world_size=3)
-
-    assert judge(ask("compare", trace=partial, reference=whole, rank=1, reference_rank=1).result, 5).passed
-    with pytest.raises(TraceLensError, match="its rank 1 is set against the reference's rank 0"):
-        judge(ask("compare", trace=partial, reference=whole, reference_rank=0).result, 5)
+    assert ruling(gate(partial, partial)) == "passed"
+    assert "copies were not recorded" in gate(partial, whole).result.gate.reason

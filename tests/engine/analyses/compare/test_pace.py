@@ -34,7 +34,10 @@ def test_under_one_percent_is_the_same_however_steady(compare):
 
 
 def test_noise_that_could_hide_a_large_change_is_warned_of(compare):
-    assert "noisy_steps" in codes(compare([100, 110, 120], [90, 100, 110]))
+    answer = compare([100, 110, 120], [90, 100, 110])
+
+    assert "noisy_steps" in codes(answer)
+    assert "same, as far as noisy steps can tell" in answer.text
 
 
 def test_warm_up_does_not_pass_for_noise(compare):
@@ -91,3 +94,10 @@ def test_steps_of_different_kinds_are_not_noise(ask, tmp_path):
 
 def test_two_uneven_steps_do_not_excuse_a_run_four_times_slower(compare):
     assert compare([440, 360], [100, 100]).result.verdict == "slower"
+
+
+def test_steps_that_are_all_slower_are_slower_however_they_vary(compare):
+    result = compare([150, 200, 400], [100] * 3).result
+
+    assert result.noise_us > result.total_delta_us
+    assert (result.verdict, result.rows[0].change) == ("slower", "slower_calls")

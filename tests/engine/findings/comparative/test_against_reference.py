@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tests.engine.analyses.compare import runs
-from tests.engine.analyses.compare.runs import call, gemm_steps, mm, record
+from tests.engine.analyses.compare.runs import call, compiling_steps, gemm_steps, mm, record
+from tests.synthetic import jobs
 from tracelens_mcp.synthetic import run_ranks, tensor, transformer_training, write_ranks
 
 
@@ -168,3 +169,35 @@ def test_calls_whose_records_the_reference_lost_are_doubted(ask, tmp_path):
     (finding,) = ask("findings", trace=trace, reference=reference).result.rows
 
     assert "the reference has 1 launch call with no GPU record" in finding.caveat
+
+
+def test_a_recompile_is_named_and_its_trial_kernels_are_no_regression(ask, tmp_path):
+    pair = {"trace": compiling_steps(tmp_path / "a.json", {2}), "reference": compiling_steps(tmp_path / "b.json", ())}
+
+    assert [(row.kind, row.saving_us) for row in ask("findings", **pair).result.rows] == [("recompile", None)]
+    assert {row.name: row.delta_us for row in ask("compare", **pair, by="tree").result.rows}[
+        "(while compiling)"
+    ] == 2000
+
+
+def test_a_straggler_that_both_jobs_have_is_not_blamed_for_a_slower_link(ask, tmp_path):
+    def job(name, transfer_us):
+        def body(b, step):
+            jobs.compute(b, 5000 if b.rank == 3 else 1000)
+            b.collective("all_reduce", 1024, transfer_us)
+
+        return jobs.job(tmp_path / name, jobs.steps(body), 4)
+
+    first = ask("findings", trace=job("slow", 600), reference=job("fast", 100)).result.rows[0]
+
+    assert (first.kind, first.saving_us) == ("exposed_communication", 1500)
+
+
+def test_a_rank_is_set_against_the_same_rank_whichever_is_the_references_median(ask, tmp_path):
+    def job(name, gemm_us):
+        return jobs.job(tmp_path / name, jobs.steps(lambda b, step: jobs.compute(b, gemm_us[b.rank])), 3)
+
+    result = ask("findings", trace=job("a", (100, 200, 300)), reference=job("b", (100, 200, 150))).result
+
+    assert (result.scope.rank, result.rows) == (1, [])
+    assert "rank 2 is, by up to 100.0%" in result.remarks[0]

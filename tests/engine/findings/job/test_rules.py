@@ -67,3 +67,42 @@ def test_gathers_that_are_not_prefetched_are_found(ask, tmp_path, version, advic
     found = by_kind(ask, jobs.job(tmp_path, jobs.fsdp(version), 2))
     assert (found["late_prefetch"].time_us, found["exposed_communication"].time_us) == (9000, 4500)
     assert advice in found["late_prefetch"].action
+
+
+def test_a_rank_that_is_only_a_little_behind_other_slow_hosts_does_not_open_the_summary(ask, tmp_path):
+    def program(b):
+        b.work(400 * (b.rank == 2))
+        for step in range(10):
+            with b.step(step):
+                b.work(1000)
+                jobs.compute(b, 100)
+                b.collective("all_reduce", 1024, 10)
+        jobs.compute(b, (5, 1, 1000)[b.rank])
+
+    result = ask("findings", trace=jobs.job(tmp_path, program, 3)).result
+    late = next(row for row in result.rows if row.kind == "straggler")
+    # Every all-reduce waits 400 µs, but only the last of those waits is on the critical path.
+    assert (late.time_us, late.wall_saving_us) == (approx(4000, rel=0.01), approx(400, rel=0.05))
+    assert result.remarks[0].startswith("The job waits for its hosts. Rank 2 is furthest behind")
+    assert late.action.startswith("Speed up the host on every rank first")
+
+
+def test_waiting_for_a_rank_that_began_recording_late_is_doubted(ask, tmp_path):
+    def program(b):
+        b.work(3000 * (b.rank == 2))
+        with b.step(0):
+            for _ in range(3):
+                jobs.compute(b, 1100 if b.rank == 2 else 1000)
+                b.collective("all_reduce", 1024, 10)
+
+    assert "began recording 3.00 ms after" in by_kind(ask, jobs.job(tmp_path, program, 3), rank=0)["straggler"].caveat
+
+
+def test_sends_within_a_layer_are_no_pipeline(ask, tmp_path):
+    def body(b, step):
+        jobs.compute(b, 1000 + 500 * b.rank)
+        for action in ("send", "recv")[:: 1 - 2 * b.rank]:
+            b.collective(action, 1024, 10, group="mesh_cp", peer=1 - b.rank)
+
+    found = by_kind(ask, jobs.job(tmp_path, jobs.steps(body), 2, groups={"mesh_cp": [0, 1]}), rank=0)
+    assert ("pipeline_bubble" in found, found["straggler"].time_us) == (False, 1500)

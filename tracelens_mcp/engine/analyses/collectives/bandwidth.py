@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.collectives.kinds import ALL_TO_ALL, POINT_TO_POINT, SEND_RECV, bus_factor
+from tracelens_mcp.engine.analyses.collectives.kinds import ALL_TO_ALL, SEND_RECV, bus_factor
 from tracelens_mcp.engine.analyses.collectives.study import Study
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.results.base import Page
 from tracelens_mcp.engine.results.collective_report import CollectiveRow, Reach
 from tracelens_mcp.engine.trace.arrays import Groups
-from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 from tracelens_mcp.engine.trace.tables import Interner
 
 
@@ -47,7 +47,8 @@ class CollectiveTable:
         self._bytes = self._all_bytes // np.maximum(instances.seen, 1)
         self._largest = np.zeros(len(each), np.int64)
         np.maximum.at(self._largest, meetings.instance, meetings.bytes)
-        self._uneven = (each.sum(meetings.of_kind({"all_to_allv"})) > 0) | (self._largest > self._bytes)
+        self._uneven = each.sum(meetings.where(lambda message: message.uneven)) > 0
+        self._uneven |= (self._largest > self._bytes) & meetings.of_kind({ALL_TO_ALL})[instances.call]
 
     def rows(self, page: Page, by_size: bool) -> tuple[list[CollectiveRow], int]:
         meetings, instances = self._meetings, self._instances
@@ -56,20 +57,14 @@ class CollectiveTable:
         alike = Groups.by(meetings.calls.message[first], self._uneven[counted], instances.complete[counted])
         labels = Interner[tuple[str, str | None]]()
         label = [
-            labels[self._collective(instance), meetings.message(int(instances.call[instance])).dtype if by_size else ""]
-            for instance in counted[alike.first].tolist()
+            labels[meetings.collective(instance), meetings.message(call).dtype if by_size else ""]
+            for instance, call in zip(counted[alike.first].tolist(), first[alike.first].tolist(), strict=True)
         ]
-        sizes = self._bytes[counted] * (by_size & ~self._uneven[counted])
+        sizes = np.where(self._uneven[counted], NONE, self._bytes[counted] * by_size * self._sized[counted])
         keys = np.array(label, np.int64)[alike.of_row], meetings.group[first], instances.complete[counted], sizes
         parts = [self._of_one_rank_unless_paired(counted[part]) for part in Groups.by(*keys).members()]
         parts.sort(key=lambda part: -self._time[part].sum())
         return [self._row(part, by_size) for part in page.of(parts)], len(parts)
-
-    def _collective(self, instance: int) -> str:
-        kind = self._meetings.message(int(self._instances.call[instance])).collective
-        if kind in ALL_TO_ALL:
-            return "all_to_allv" if self._uneven[instance] else "all_to_all"
-        return SEND_RECV if kind in POINT_TO_POINT and self._instances.complete[instance] else kind
 
     def _of_one_rank_unless_paired(self, part: Ints) -> Ints:
         """Unpaired calls of several ranks would count each collective several times."""
@@ -77,16 +72,17 @@ class CollectiveTable:
 
     def _row(self, part: Ints, by_size: bool) -> CollectiveRow:
         instances, call = self._instances.take(part), int(self._instances.call[part[0]])
-        message, kind = self._meetings.message(call), self._collective(int(part[0]))
+        message, kind = self._meetings.message(call), self._meetings.collective(int(part[0]))
         paired, sized = bool(instances.complete[0]), bool(self._sized[part].all())
         ranks = int(instances.seen[0]) if paired and not message.group else message.group_size
         rates, reach = self._rates(part, kind, ranks) if sized else _Rates(), self._reach(part, kind, paired)
         link = self._arch.link_gb_per_s(2 if kind == SEND_RECV else ranks or 0) if self._arch else None
         link = link if reach == "intra_node" else None
         start_skew = (instances.last_start - instances.first_start) / 1000
-        uneven = kind == "all_to_allv"
+        uneven = bool(self._uneven[part[0]])
         return CollectiveRow(
             collective=kind,
+            uneven=uneven if kind == ALL_TO_ALL else None,
             group=message.group.label if message.group else None,
             group_size=ranks,
             reach=reach,
@@ -116,12 +112,13 @@ class CollectiveTable:
 
     def _rates(self, part: Ints, kind: str, ranks: int | None) -> _Rates:
         instances, sent = self._instances.take(part), float(self._bytes[part].sum())
-        if kind == "all_to_allv" and instances.complete[0]:
-            return _Rates(_rate(float(self._all_bytes[part].sum()), instances.last_end - instances.first_start))
+        if self._uneven[part[0]]:
+            spans = instances.last_end - instances.first_start
+            return _Rates(_rate(float(self._all_bytes[part].sum()), spans) if instances.complete[0] else None)
         if kind == SEND_RECV and (instances.complete & (instances.last_start < instances.first_end)).all():
             rate = _rate(sent, instances.last_end - instances.last_start)
             return _Rates(rate, rate)
-        if kind in ("all_reduce", "reduce_scatter", "all_to_all") and ranks is None:
+        if kind in ("all_reduce", "reduce_scatter", ALL_TO_ALL) and ranks is None:
             return _Rates(_rate(sent, instances.latency))
         if (factor := bus_factor(kind, ranks)) is None or not ranks:
             return _Rates()

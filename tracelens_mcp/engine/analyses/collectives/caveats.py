@@ -31,7 +31,7 @@ def pairing_notices(meetings: Meetings) -> Iterator[Notice]:
             f"In {plural(len(np.unique(instance[apart])), 'collective')} one rank ends before another starts: the "
             "clocks drift, or the files are from different runs. Their skews are wrong, and they name no straggler.",
         )
-    if _any(in_scope & complete, [message.group is None for message in meetings.messages], meetings):
+    if (in_scope & complete & meetings.where(lambda message: message.group is None)).any():
         yield Notice(
             "groups_assumed",
             "Some collectives name no process group. They were paired in order as collectives of all ranks, which "
@@ -51,8 +51,7 @@ def content_notices(meetings: Meetings, chosen: Mask) -> Iterator[Notice]:
         message = f"The scope holds nothing of ranks {shorten(runs(refused))}: {next(iter(refused.values())).message}"
         yield Notice("scope_not_on_every_rank", message)
     if not chosen.any():
-        alone = " A job of one rank has none." if meetings.world_size == 1 else ""
-        yield Notice("no_collectives", f"No collective kernel ran in this scope.{alone}")
+        yield Notice("no_collectives", f"No collective kernel ran in this scope.{_why_none(meetings)}")
     if unsized := int((chosen & (meetings.bytes < 0)).sum()):
         yield Notice(
             "size_unknown",
@@ -73,8 +72,10 @@ def recording_notices(meetings: Meetings, only: int | None) -> Iterator[Notice]:
         yield Notice(code, f"Rank {first}: {notice.message}{likewise}") if len(meetings.surveys) > 1 else notice
 
 
-def _any(calls: Mask, of_message: list[bool], meetings: Meetings) -> bool:
-    return bool(np.array(of_message, np.bool_)[meetings.calls.message[calls]].any())
+def _why_none(meetings: Meetings) -> str:
+    if any(survey.uses_gloo for survey in meetings.surveys.values()):
+        return " The job communicates through Gloo, on the host, which this report does not cover."
+    return " A job of one rank has none." if meetings.world_size == 1 else ""
 
 
 def _unpaired(meetings: Meetings, count: int) -> Notice:

@@ -4,20 +4,19 @@ import re
 from functools import lru_cache
 
 UNKNOWN = "unknown"
+ALL_TO_ALL = "all_to_all"
 SEND, RECV, SEND_RECV = "send", "recv", "send_recv"
 
 POINT_TO_POINT = frozenset({SEND, RECV, SEND_RECV})
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 """A rank can finish these before another has started."""
-ALL_TO_ALL = frozenset({"all_to_all", "all_to_allv"})
 
 # Longer names come before those that they contain.
 _SPELLINGS = {
     "all_reduce": "allreduce|crossdevicereduce",
     "reduce_scatter": "reducescatter",
     "all_gather": "allgather",
-    "all_to_allv": "alltoallv",
-    "all_to_all": "alltoall",
+    ALL_TO_ALL: "alltoall",
     "broadcast": "broadcast",
     "barrier": "barrier",
     SEND_RECV: "sendrecv",
@@ -41,5 +40,5 @@ def bus_factor(kind: str, ranks: int | None) -> float | None:
     """Bus bandwidth over algorithm bandwidth. None where no kernel's duration is a transfer time of known bytes."""
     if ranks is None or ranks < 2:
         return None
-    passes = {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "all_to_all": 1}.get(kind)
+    passes = {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, ALL_TO_ALL: 1}.get(kind)
     return None if passes is None else passes * (ranks - 1) / ranks

@@ -86,7 +86,7 @@ def worst_rows(meetings: Meetings, chosen: Mask, page: Page) -> tuple[list[Insta
         message, paired = meetings.message(last), bool(one.complete[0])
         return InstanceRow(
             id=meetings.event_id(last),
-            collective=message.collective,
+            collective=meetings.collective(instance),
             group=message.group.label if message.group else None,
             step=int(calls.step[last]) if calls.step[last] >= 0 else None,
             bytes=message.bytes,

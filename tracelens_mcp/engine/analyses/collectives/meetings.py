@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.clocks import Clock, estimate_clocks
 from tracelens_mcp.engine.analyses.collectives.instances import awaited_calls, instances_of
-from tracelens_mcp.engine.analyses.collectives.kinds import POINT_TO_POINT, RECV, ROOTED, SEND
+from tracelens_mcp.engine.analyses.collectives.kinds import POINT_TO_POINT, RECV, ROOTED, SEND, SEND_RECV
 from tracelens_mcp.engine.analyses.collectives.messages import Group, Message
 from tracelens_mcp.engine.analyses.collectives.pairing import Pairing, pair_calls
 from tracelens_mcp.engine.analyses.collectives.survey import Calls, Survey, shared_scope, survey_rank
@@ -75,11 +75,19 @@ class Meetings:
     def message(self, call: int) -> Message:
         return self.messages[int(self._message[call])]
 
+    def collective(self, instance: int) -> str:
+        """As every result names it: a send with its receive is one `send_recv`."""
+        kind = self.message(int(self.instances.call[instance])).collective
+        return SEND_RECV if kind in POINT_TO_POINT and self.instances.complete[instance] else kind
+
     def event_id(self, call: int) -> str:
         return f"{self.surveys[int(self.calls.rank[call])].id_prefix}g{self.calls.row[call]}"
 
     def of_kind(self, kinds: Collection[str]) -> Mask:
-        return np.array([message.collective in kinds for message in self.messages], np.bool_)[self._message]
+        return self.where(lambda message: message.collective in kinds)
+
+    def where(self, holds: Callable[[Message], bool]) -> Mask:
+        return np.array([holds(message) for message in self.messages], np.bool_)[self._message]
 
     def members(self, group: int) -> Sequence[int]:
         """Its recorded ranks, else those seen in it."""

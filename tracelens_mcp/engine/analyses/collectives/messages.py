@@ -54,6 +54,8 @@ class Message:
     """The global rank at the other end of a send or a receive."""
     splits: tuple[int, ...] | None = None
     """Of an all-to-all: the rows sent to each member. Empty means equal shares."""
+    uneven: bool = False
+    """An all-to-all whose shares differ."""
     parts: tuple["Message", ...] = ()
     """The sends and receives of a batch that runs as one kernel."""
 
@@ -88,8 +90,8 @@ def recorded_message(args: Mapping[str, Any], annotation: str, metadata: Metadat
     if not isinstance(name, str) or (kind := kind_named(name)) == UNKNOWN:
         return None
     group, dtype, splits = _group(args, metadata), args.get("dtype"), _numbers(args.get("In split size"))
-    if kind in ALL_TO_ALL and splits is not None:  # the name follows the function called, not the shares
-        kind = "all_to_allv" if len(set(splits)) > 1 else "all_to_all"
+    # PyTorch writes all_to_allv whenever splits are passed, equal or not; it tells only where they were cut short.
+    uneven = name.endswith("v") if splits is None else len(set(splits)) > 1
     return Message(
         collective=kind,
         dtype=canonical_dtype(dtype) if isinstance(dtype, str) else None,
@@ -97,7 +99,8 @@ def recorded_message(args: Mapping[str, Any], annotation: str, metadata: Metadat
         out_elements=whole_number(args.get("Out msg nelems"), MAX_ELEMENTS),
         group=group,
         peer=_peer(kind, args, annotation, group) if kind in (SEND, RECV) else None,
-        splits=splits if kind in ALL_TO_ALL else None,
+        splits=splits if kind == ALL_TO_ALL else None,
+        uneven=uneven and kind == ALL_TO_ALL,
     )
 
 

@@ -48,6 +48,8 @@ def pair_calls(calls: Calls, messages: Sequence[Message], present: Collection[in
     signature = np.array([signatures[_signature(message)] for message in messages], np.int64)[calls.message]
     number, members = -1 - np.arange(len(calls)), np.full(len(calls), NONE)
     by_order = np.zeros(len(calls), np.bool_)
+    # Some PyTorch versions count sends and receives in a group's numbers, which then differ from rank to rank.
+    with_routes = {each.group for each in channels if each.route}
     issued = np.lexsort((calls.start, np.where(calls.issued >= 0, calls.issued, calls.start), calls.rank))
     for part in Groups.by(channel[issued]).members():
         rows = issued[part]
@@ -58,7 +60,7 @@ def pair_calls(calls: Calls, messages: Sequence[Message], present: Collection[in
         size = 2 if key.route else key.group.size if key.group else world_size
         everyone = size == len(lanes) or (key.group and key.group.ranks and all(r in present for r in key.group.ranks))
         members[rows] = size or NONE
-        if not key.route and key.group and (calls.sequence[rows] >= 0).all():
+        if not key.route and key.group and key.group not in with_routes and (calls.sequence[rows] >= 0).all():
             repeat = occurrence(Groups.by(ranks, calls.sequence[rows]).of_row)
             number[rows] = Groups.by(calls.sequence[rows], repeat, signature[rows]).of_row
         elif everyone and len(lanes) > 1:
@@ -98,7 +100,7 @@ def _signature(message: Message) -> Hashable:
     """What all ranks of one collective must agree on."""
     if message.collective in POINT_TO_POINT:
         return message.dtype, message.elements
-    if message.collective in ALL_TO_ALL:
-        return "all_to_all", message.dtype
+    if message.collective == ALL_TO_ALL:
+        return ALL_TO_ALL, message.dtype
     even = message.collective not in ("gather", "scatter")
     return message.collective, message.dtype, message.elements if even else None

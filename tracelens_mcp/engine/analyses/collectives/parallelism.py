@@ -7,6 +7,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.kinds import ALL_TO_ALL
 from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+from tracelens_mcp.engine.analyses.collectives.messages import Group
 from tracelens_mcp.engine.analyses.collectives.purposes import PURPOSES
 from tracelens_mcp.engine.results.collective_report import Parallelism
 from tracelens_mcp.engine.trace.arrays import Groups
@@ -22,6 +23,7 @@ _DESCRIPTIONS: dict[Parallelism, str] = {
     "expert": "ep|expert|moe",
     "context": "cp|context",
 }
+_WORD = "(?<![a-z])({})(?![a-z])"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,24 @@ def parallelism_of(meetings: Meetings, roles: dict[int, Role]) -> list[Paralleli
     return sorted(_frameworks(meetings) | {role.parallelism for role in roles.values()})
 
 
+def described_as(group: Group | None) -> Parallelism | None:
+    description = (group and group.description) or ""
+    found = (kind for kind, words in _DESCRIPTIONS.items() if re.search(_WORD.format(words), description.lower()))
+    return next(found, None)
+
+
+def between_stages(meetings: Meetings) -> Mask:
+    """Sends and receives, but for those within a layer: ring attention and some expert layers use them too."""
+    within = np.array([described_as(group) in ("context", "expert", "tensor") for group in meetings.groups], np.bool_)
+    chosen: Mask = meetings.point_to_point & ~within[meetings.group]
+    return chosen
+
+
+def _steps(meetings: Meetings, rows: Ints) -> int:
+    """Summed over ranks."""
+    return len(Groups.by(meetings.calls.rank[rows], meetings.calls.step[rows]))
+
+
 def _frameworks(meetings: Meetings) -> set[Parallelism]:
     return {framework for survey in meetings.surveys.values() for framework in survey.frameworks}
 
@@ -50,7 +70,7 @@ def _frameworks(meetings: Meetings) -> set[Parallelism]:
 class _Kinds:
     def __init__(self, meetings: Meetings) -> None:
         self.groups = Groups.by(meetings.group).members()
-        self.all_to_all = meetings.of_kind(ALL_TO_ALL)
+        self.all_to_all = meetings.of_kind({ALL_TO_ALL})
         self.all_reduce = meetings.of_kind({"all_reduce"})
         self.sharding = meetings.of_kind({"all_gather", "reduce_scatter"})
         self.called_by = {purpose: meetings.calls.purpose == index for index, purpose in enumerate(PURPOSES)}
@@ -74,21 +94,20 @@ def _role(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Paralle
             return Role("data", "FSDP all-reduces its shards on it (hybrid sharding)")
     if "ddp" in frameworks and some("ddp", kinds.all_reduce):
         return Role("ddp", "DDP's gradient hooks all-reduce on it")
-    for parallelism, words in _DESCRIPTIONS.items():
-        if group and re.search(rf"(?<![a-z])({words})(?![a-z])", (group.description or "").lower()):
-            return Role("ddp" if parallelism == "data" and "ddp" in frameworks else parallelism, "its description")
+    if described := described_as(group):
+        return Role("ddp" if described == "data" and "ddp" in frameworks else described, "its description")
     if most(meetings.point_to_point & (meetings.pairing.channel >= 0)):
         return Role("pipeline", "it mostly sends and receives")
     if some("expert", kinds.all_to_all):
         return Role("expert", "expert layers run all-to-alls on it")
-    if most(kinds.called_by["tensor"]):
+    if most(kinds.called_by["tensor"]) and len(rows) >= LAYERS_PER_STEP * _steps(meetings, rows):
         return Role("tensor", "tensor-parallel layers call it")
     return _role_by_pattern(meetings, kinds, rows, frameworks)
 
 
 def _role_by_pattern(meetings: Meetings, kinds: _Kinds, rows: Ints, frameworks: set[Parallelism]) -> Role | None:
     calls, named = meetings.calls, meetings.groups[int(meetings.group[rows[0]])] is not None
-    forward, steps = rows[~calls.backward[rows]], len(Groups.by(calls.rank[rows], calls.step[rows]))
+    forward, steps = rows[~calls.backward[rows]], _steps(meetings, rows)
     subgroup = named and len(meetings.members(int(meetings.group[rows[0]]))) != meetings.world_size
     if subgroup and kinds.all_to_all[forward].sum() >= LAYERS_PER_STEP * steps:
         return Role("expert", "probably: a subgroup with repeated all-to-alls in the forward pass")

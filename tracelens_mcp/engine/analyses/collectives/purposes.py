@@ -8,6 +8,7 @@ from tracelens_mcp.engine.analyses.collectives.fsdp import FSDP1, FSDP2
 from tracelens_mcp.engine.analyses.collectives.table import enclosing
 from tracelens_mcp.engine.results.collective_report import Parallelism
 from tracelens_mcp.engine.trace.columns import NONE, Ints
+from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.trace import Trace
 
@@ -18,6 +19,7 @@ _CALLERS: dict[Parallelism, re.Pattern[str]] = {
     "tensor": re.compile(
         r"(vllm|sglang)::\w*(all_reduce|all_gather|reduce_scatter)|_\w+(Model|Sequence)ParallelRegion"
         r"|(Row|Column)ParallelLinear|LinearWithGradAccumulation"
+        r"|(Nested)?Redistribute(Backward)?$|_FromTorchTensorBackward$"  # DTensor
     ),
     "expert": re.compile(r".*(Mo[Ee]|MOE|(?<![a-zA-Z])moe|[Ee]xpert)"),
 }
@@ -39,6 +41,15 @@ def purposes_of(trace: Trace, sites: Ints) -> Ints:
 
 def frameworks_in(trace: Trace) -> frozenset[Parallelism]:
     """Those that left their annotations, even if they ran no collective."""
-    ranges = np.unique(trace.host.name[np.isin(trace.host.kind, (HostKind.ANNOTATION, HostKind.OP))])
-    names = [trace.names[name] for name in ranges.tolist()]
+    names = _span_names(trace)
     return frozenset(framework for framework, marker in _MARKERS.items() if any(map(marker.match, names)))
+
+
+def uses_gloo(trace: Trace) -> bool:
+    return any(name.startswith("gloo:") for name in _span_names(trace))
+
+
+@memoised
+def _span_names(trace: Trace) -> list[str]:
+    ranges = np.unique(trace.host.name[np.isin(trace.host.kind, (HostKind.ANNOTATION, HostKind.OP))])
+    return [trace.names[name] for name in ranges.tolist()]

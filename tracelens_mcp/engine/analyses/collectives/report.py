@@ -125,7 +125,8 @@ def _traffic_notice(unknown_calls: int) -> Notice:
 
 def _next_call(study: Study, view: CollectiveView, straggler: Straggler | None) -> str:
     if not len(study.meetings.calls):
-        return "timeline_breakdown shows where the time went."
+        on_the_host = not any(survey.breakdown.total_us for survey in study.meetings.surveys.values())
+        return f"{'top_ops' if on_the_host else 'timeline_breakdown'} shows where the time went."
     if straggler and straggler.cause in ("input", "host"):
         return f"idle_gaps with rank={straggler.rank} shows what its host was doing; findings sizes the gain."
     if straggler and straggler.peer_rank is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+from tracelens_mcp.engine.analyses.collectives.parallelism import between_stages
 from tracelens_mcp.engine.analyses.collectives.topology import Nodes, pipeline_stages
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
@@ -42,7 +43,7 @@ class Blame:
         self.stages = pipeline_stages(meetings)
         self.members = [meetings.members(group) for group in range(len(meetings.groups))]
         across = [len({self.stages.get(rank) for rank in ranks} - {None}) > 1 for ranks in self.members]
-        self.structural: Mask = meetings.point_to_point | np.array(across, np.bool_)[meetings.group]
+        self.structural: Mask = between_stages(meetings) | np.array(across, np.bool_)[meetings.group]
         """Calls whose waits come from the pipeline's schedule, since their ranks do different work."""
         self._waits: dict[int, Counter[tuple[int, int, int]]] = defaultdict(Counter)  # by class, group and late rank
         self._caused: dict[int, Counter[int]] = defaultdict(Counter)  # by late rank, then group

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.fsdp import fsdp_units
 from tracelens_mcp.engine.analyses.collectives.messages import Message
-from tracelens_mcp.engine.analyses.collectives.purposes import frameworks_in, purposes_of
+from tracelens_mcp.engine.analyses.collectives.purposes import frameworks_in, purposes_of, uses_gloo
 from tracelens_mcp.engine.analyses.collectives.table import call_sites, collectives_of
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns, timeline_of
 from tracelens_mcp.engine.errors import Notice, TraceLensError
@@ -58,6 +58,7 @@ class Survey:
     """When a collective ran and no computation."""
     breakdown: Breakdown
     frameworks: frozenset[Parallelism]
+    uses_gloo: bool
     notices: list[Notice]
     refusal: TraceLensError | None
     """Why the scope does not apply to this rank, which then has nothing in it."""
@@ -101,6 +102,7 @@ def survey_rank(trace: Trace, scope: Scope) -> Survey:
         exposure=timeline.communication - timeline.computation,
         breakdown=breakdown_of(view),
         frameworks=frameworks_in(trace),
+        uses_gloo=uses_gloo(trace),
         notices=trace.notices() if refusal else view.notices,
         refusal=refusal,
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.kinds import RECV, SEND
 from tracelens_mcp.engine.analyses.collectives.meetings import Meetings
+from tracelens_mcp.engine.analyses.collectives.parallelism import between_stages
 from tracelens_mcp.engine.loading.job import Job
 
 
@@ -37,7 +38,7 @@ class Nodes:
 def pipeline_stages(meetings: Meetings) -> dict[int, int]:
     """A first stage sends before it receives; each other first receives from the one before. Empty with no pipeline."""
     calls = meetings.calls
-    rows = np.flatnonzero(meetings.of_kind({SEND, RECV}))
+    rows = np.flatnonzero(meetings.of_kind({SEND, RECV}) & between_stages(meetings))
     rows = rows[np.argsort(np.where(calls.issued[rows] >= 0, calls.issued[rows], calls.start[rows]), kind="stable")]
     ranks, first = np.unique(calls.rank[rows], return_index=True)
     opening = {rank: meetings.message(call) for rank, call in zip(ranks.tolist(), rows[first].tolist(), strict=True)}

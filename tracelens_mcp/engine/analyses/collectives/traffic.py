@@ -24,7 +24,7 @@ class Traffic:
 
 def traffic_of(meetings: Meetings, rank: int | None = None) -> Traffic:
     calls = meetings.calls
-    rows = np.flatnonzero(meetings.of_kind(ALL_TO_ALL) & calls.in_scope & ((calls.rank == rank) | (rank is None)))
+    rows = np.flatnonzero(meetings.of_kind({ALL_TO_ALL}) & calls.in_scope & ((calls.rank == rank) | (rank is None)))
     sent: dict[tuple[int, int], Floats] = {}
     alike, unknown = Groups.by(calls.rank[rows], calls.message[rows]), 0
     for call, count in zip(rows[alike.first].tolist(), alike.sizes().tolist(), strict=True):

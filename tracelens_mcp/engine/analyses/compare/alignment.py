@@ -23,6 +23,7 @@ from tracelens_mcp.engine.analyses.compare.run import BACKWARD, Leaf, Place, Spa
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
 from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 
+AUTOTUNING: Place = (("annotation", "(while compiling)"),)
 _HERE: Place = ()
 _MOSTLY = 0.9
 _LAST_TWO_DIMENSIONS = re.compile(r"\d+,\d+,(\d+,\d+)\)")
@@ -34,12 +35,18 @@ Shared = dict[Span, Sides]
 
 
 def align(pair: Pair) -> list[Match]:
-    ours, theirs = ([(_route(leaf, pair.have_ops), leaf) for leaf in side.run.leaves()] for side in pair.sides)
+    """Kernels that were launched while compiling are set apart, in a match of their own."""
+    ours, theirs = (
+        [(_route(leaf, pair.have_ops), leaf) for leaf in side.run.leaves() if not leaf.autotuning]
+        for side in pair.sides
+    )
     shared = _spans(ours) & _spans(theirs)
     aligner = _Aligner(pair)
-    return aligner.with_moves(
+    matches = aligner.with_moves(
         list(aligner.node((), _without_wrappers(ours, shared), _without_wrappers(theirs, shared)))
     )
+    tuning = [[(_HERE, leaf) for leaf in side.run.leaves() if leaf.autotuning] for side in pair.sides]
+    return [*matches, Match(AUTOTUNING, tuning[0], tuning[1])] if any(tuning) else matches
 
 
 def _route(leaf: Leaf, with_ops: bool) -> Place:

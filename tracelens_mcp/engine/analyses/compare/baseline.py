@@ -1,78 +1,69 @@
-"""The baseline file: one side of a comparison, small enough to commit.
+"""The baseline file: one side of a comparison, every rank of it, small enough to commit.
 
-Every later release must open every earlier version. To change a stored type in `run.py`, raise `VERSION` and convert
-older documents in `read_baseline`.
+Every later release must open every earlier version. To change a type in `run.py` or `stored.py`, raise `VERSION` and
+convert older documents in `read_baseline`.
 """
 
-import dataclasses
 import json
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any
 
 import pydantic
 
 from tracelens_mcp.engine.analyses.compare.fairness import lost_events
+from tracelens_mcp.engine.analyses.compare.pair import NOISY, pair_of
+from tracelens_mcp.engine.analyses.compare.ranks import waiting_of
 from tracelens_mcp.engine.analyses.compare.recorded import RecordedRun
-from tracelens_mcp.engine.analyses.compare.run import Amount, Facts, Leaf, Place, Run, SpanKind, Tallied, Tally, Whole
+from tracelens_mcp.engine.analyses.compare.run import Run, Waiting
+from tracelens_mcp.engine.analyses.compare.stored import GROUPINGS, Record, StoredRun, record_of, records_of
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.hardware.arch import Arch
-from tracelens_mcp.engine.hardware.catalog import bundled
 from tracelens_mcp.engine.limits import BASELINE_BYTES
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.results.base import Model
-from tracelens_mcp.engine.text import shorten
-from tracelens_mcp.engine.trace.tables import Interner
+from tracelens_mcp.engine.text import runs, shorten
 from tracelens_mcp.engine.trace.view import View
 
 FORMAT_KEY = "tracelens_baseline"
 VERSION = 1
-MAX_DEPTH = 100
 _HEADER = re.compile(rf'"{FORMAT_KEY}"\s*:\s*(\d{{1,9}})')
 _SNIFFED_BYTES = 4096
-_GROUPINGS: tuple[Tallied, ...] = get_args(Tallied)
-
-_TallyRow = tuple[str, str, Whole, Whole, Amount | None]
-"""Name, then the fields of `Tally`."""
-_LeafRow = tuple[Whole, str, Whole, str, str, Whole, Whole, Whole, Whole, Amount | None, Amount | None, str | None]
-"""The fields of `Leaf`, with the place and the kernel as indices."""
 
 
 class _Document(Model):
     tracelens_baseline: int
-    facts: Facts
-    idle_causes: dict[str, Whole]
-    tallies: dict[Tallied, list[_TallyRow]]
-    places: list[tuple[Whole, SpanKind, str]]
-    """Numbered from 1. Each names the place around it, which comes earlier; 0 is the top level."""
-    kernels: list[str]
-    leaves: list[_LeafRow]
+    waiting: Waiting | None
+    runs: list[Record] = pydantic.Field(min_length=1)
+    """One for each rank."""
 
 
+@dataclass(frozen=True)
 class Baseline:
-    def __init__(self, path: Path, document: _Document, arch: Arch | None) -> None:
-        self.path = path
-        self.facts = document.facts
-        self.arch = arch or next((known for known in bundled() if known.name == self.facts.arch), None)
-        self._idle_causes = document.idle_causes
-        self._tallies = {by: {row[0]: Tally(*row[1:]) for row in document.tallies[by]} for by in _GROUPINGS}
-        places: list[Place] = [()]
-        for outer, kind, name in document.places:
-            places.append((*places[outer][:MAX_DEPTH], (kind, name)))
-        self._leaves = [Leaf(places[row[0]], row[1], document.kernels[row[2]], *row[3:]) for row in document.leaves]
+    path: Path
+    runs: Mapping[int, Run]
+    waiting: Waiting | None
 
-    def idle_causes(self) -> dict[str, int]:
-        return self._idle_causes
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(self.runs)
 
-    def tallies(self, by: Tallied) -> dict[str, Tally]:
-        return self._tallies[by]
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path,)
 
-    def leaves(self) -> list[Leaf]:
-        return self._leaves
+    def run(self, rank: int | None) -> Run:
+        """The lowest rank's by default."""
+        if rank is not None and rank not in self.runs:
+            message = f"This baseline has no rank {rank}. Its ranks: {shorten(runs(self.ranks))}."
+            raise TraceLensError("bad_argument", message)
+        return self.runs[min(self.runs) if rank is None else rank]
 
-    def steady(self) -> Self:
-        return self
+    def steady(self) -> "Baseline":
+        return Baseline(self.path, {rank: run.steady() for rank, run in self.runs.items()}, self.waiting)
 
 
 def is_baseline(path: Path) -> bool:
@@ -99,70 +90,69 @@ def read_baseline(path: Path, arch: Arch | None = None) -> Baseline:
             "Upgrade tracelens-mcp, or save the baseline again with this release.",
         )
     try:
-        baseline = Baseline(path, _Document.model_validate_json(content), arch)
+        document = _Document.model_validate_json(content)
+        saved = {record.facts.scope.rank or 0: StoredRun(record, arch) for record in document.runs}
+        adds_up = all(_adds_up(run) and _adds_up(run.steady()) for run in saved.values())
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path, " ".join([".".join(map(str, first["loc"])), first["msg"]]).strip()) from None
     except (KeyError, IndexError):
         raise _damaged(path, "a table or a row that others refer to is missing") from None
-    if not _adds_up(baseline):
+    if not adds_up:
         raise _damaged(path, "its rows do not add up to its totals")
-    return baseline
+    if len(saved) < len(document.runs):
+        raise _damaged(path, "it has a rank twice")
+    return Baseline(path, saved, document.waiting)
 
 
 def save_baseline(job: Job, view: View, output: Path | str, destination: Destination) -> tuple[Path, list[Notice]]:
-    """The file, and what would weaken comparisons with it."""
-    run = RecordedRun(job, view)
-    if lost := lost_events(run.facts):
+    """The file, and what would weaken comparisons with it. Unless the view's scope names a rank, it has them all."""
+    run, scope = RecordedRun(job, view), view.scope
+    if scope.rank is None and len(job.parts) > 1:
+        records, waiting = list(records_of(job, scope, brief=False).values()), waiting_of(job, scope)
+    else:
+        records, waiting = list(filter(None, [record_of(view.trace, scope, job.path.name, job.notices, False)])), None
+    if lost := next(filter(None, (lost_events(record.facts) for record in records)), None):
         raise TraceLensError("corrupt_trace", f"A trace that lost events is no baseline. {lost.message}")
-    notices = list(run.facts.notices)
+    document = _Document(tracelens_baseline=VERSION, waiting=waiting, runs=list(map(_without_folders, records)))
+    text = _laid_out(document.model_dump(mode="json")) + "\n"
+    notices = [notice for notice in run.facts.notices if notice.code != "atypical_rank"]
+    return destination.write(output, text.encode("ascii")), [*notices, *_weaknesses(run)]
+
+
+def _weaknesses(run: Run) -> Iterator[Notice]:
     if run.facts.pace.uneven:
-        notices.append(Notice("unsteady_steps", "It includes warm-up or cut steps. Save it with step=steady."))
-    if not run.facts.pace.freedom:
-        notices.append(Notice("noise_unknown", "It has under two steps, so comparisons with it cannot tell noise."))
-    return destination.write(output, _text(run).encode("ascii")), notices
+        yield Notice("unsteady_steps", "It includes warm-up or cut steps. Save it with step=steady.")
+    alike = pair_of(run.steady(), run.steady())
+    if alike.total_noise_us is None:
+        yield Notice("noise_unknown", "It has under two steps, so comparisons with it cannot tell noise.")
+    elif (noise := alike.total_noise_us / alike.reference.total_us) > NOISY / 2:
+        message = f"Its steps vary so much that a gate needs a limit above {noise:.1%} to pass a run like it."
+        yield Notice("noisy_steps", f"{message} Record more steps.")
 
 
-def _text(run: Run) -> str:
-    """One row a line, in a fixed order and with no date, so that it reads well in a diff."""
-    leaves, kernels = sorted(run.leaves(), key=lambda leaf: (leaf.place, leaf.shapes, leaf.kernel)), Interner[str]()
-    prefixes = sorted({leaf.place[:depth] for leaf in leaves for depth in range(len(leaf.place) + 1)})
-    places = {place: index for index, place in enumerate(prefixes)}
-    rows = [(places[leaf.place], leaf.shapes, kernels[leaf.kernel], *_values(leaf)[3:]) for leaf in leaves]
-    tallies = {by: [(name, *_values(row)) for name, row in sorted(run.tallies(by).items())] for by in _GROUPINGS}
-    facts = run.facts.model_copy(update={"notices": [_without_folders(notice) for notice in run.facts.notices]})
-    document = {
-        FORMAT_KEY: VERSION,
-        "facts": facts.model_dump(mode="json"),
-        "idle_causes": dict(sorted(run.idle_causes().items())),
-        "tallies": tallies,
-        "places": [(places[place[:-1]], *place[-1]) for place in prefixes[1:]],
-        "kernels": list(kernels),
-        "leaves": rows,
-    }
-    return _laid_out(document) + "\n"
+def _without_folders(record: Record) -> Record:
+    folders = r"(?<!\S)(?:[A-Za-z]:)?[/\\]\S*[/\\]"
+    notices = [Notice(notice.code, re.sub(folders, "", notice.message)) for notice in record.facts.notices]
+    facts = record.facts.model_copy(update={"notices": notices})
+    return record.model_copy(update={"facts": facts, "steady": record.steady and _without_folders(record.steady)})
 
 
-def _values(row: Leaf | Tally) -> list[Any]:
-    return [getattr(row, field.name) for field in dataclasses.fields(row)]
-
-
-def _without_folders(notice: Notice) -> Notice:
-    return Notice(notice.code, re.sub(r"(?<!\S)(?:[A-Za-z]:)?[/\\]\S*[/\\]", "", notice.message))
-
-
-def _laid_out(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{\n" + ",\n".join(f"{json.dumps(key)}: {_laid_out(item)}" for key, item in value.items()) + "\n}"
+def _laid_out(value: Any, key: str = "") -> str:
+    """One row a line, so that it reads well in a diff."""
+    if isinstance(value, dict) and value:
+        items = (f"{json.dumps(name)}: {_laid_out(item, name)}" for name, item in value.items())
+        return "{\n" + ",\n".join(items) + "\n}"
     if isinstance(value, list) and value:
-        return "[\n" + ",\n".join(json.dumps(item, separators=(",", ":")) for item in value) + "\n]"
+        rows = (_laid_out(item) if key == "runs" else json.dumps(item, separators=(",", ":")) for item in value)
+        return "[\n" + ",\n".join(rows) + "\n]"
     return json.dumps(value)
 
 
-def _adds_up(baseline: Baseline) -> bool:
-    facts, pace = baseline.facts, baseline.facts.pace
-    sums = {sum(row.time_ns for row in baseline.tallies(by).values()) for by in _GROUPINGS}
-    sums.add(sum(leaf.time_ns for leaf in baseline.leaves()))
+def _adds_up(run: Run) -> bool:
+    facts, pace = run.facts, run.facts.pace
+    sums = {sum(row.time_ns for row in run.tallies(by).values()) for by in GROUPINGS}
+    sums.add(sum(leaf.time_ns for leaf in run.leaves()))
     return (
         sums == {facts.summed_ns}
         and pace.between_ns <= facts.idle_ns < facts.total_ns <= facts.idle_ns + facts.summed_ns

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tracelens_mcp.engine.analyses.compare.alignment import align
 from tracelens_mcp.engine.analyses.compare.describe import difference_of, match_name, work_of
 from tracelens_mcp.engine.analyses.compare.matches import Match, calls_of, category_in, fused_form, leading, same_count
-from tracelens_mcp.engine.analyses.compare.pair import Pair, verdict_of
+from tracelens_mcp.engine.analyses.compare.pair import Pair
 from tracelens_mcp.engine.analyses.compare.places import frame_parts
 from tracelens_mcp.engine.analyses.compare.run import Tallied, Tally
 from tracelens_mcp.engine.results.compare import IDLE, OVERLAP, Change, ChangeRow, ComparedBy
@@ -49,7 +49,7 @@ def row_of(pair: Pair, line: Line) -> ChangeRow:
     row = ChangeRow(
         name=line.name,
         category=line.category,
-        change="replaced" if replaced else _change(line, from_count_us, noise_us),
+        change="replaced" if replaced else _change(pair, line, from_count_us, noise_us),
         time_us=line.time_us,
         reference_time_us=line.reference_us,
         delta_us=line.delta_us,
@@ -75,8 +75,8 @@ def _from_count_us(line: Line) -> float | None:
     return (count - reference_count) * line.reference_us / reference_count
 
 
-def _change(line: Line, from_count_us: float | None, noise_us: float | None) -> Change:
-    same, grew = verdict_of(line.delta_us, line.reference_us, noise_us) == "same", line.delta_us > 0
+def _change(pair: Pair, line: Line, from_count_us: float | None, noise_us: float | None) -> Change:
+    same, grew = pair.verdict_on(line.delta_us, line.reference_us, noise_us) == "same", line.delta_us > 0
     if line.counts is None or from_count_us is None:
         return "same" if same else "longer" if grew else "shorter"
     if bool(line.counts[0] or line.time_us) != bool(line.counts[1] or line.reference_us):

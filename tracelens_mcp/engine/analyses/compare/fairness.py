@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
+from tracelens_mcp.engine.analyses.compare.pair import NOISY, SAME_WITHIN, Jobs, Pair, Side
 from tracelens_mcp.engine.analyses.compare.run import Facts
 from tracelens_mcp.engine.errors import Notice
-from tracelens_mcp.engine.text import duration, plural, shorten
+from tracelens_mcp.engine.text import duration, plural, runs, shorten, signed_duration
 
 _LOST_EVENTS = (
     "truncated",
@@ -19,7 +19,6 @@ _LOST_EVENTS = (
 )
 _UNRECORDED_SHARE = 0.01  # a few launches at the very end of a trace often have no record
 UNLIKE_WORK = frozenset({"different_workload", "different_phases", "different_batch", "different_lengths"})
-_NOISY = 0.05  # of the reference's total
 _FEW_EVENTS = 10  # too few to say what kind of workload a run is
 _UNLIKE_RATIO = 1.1
 _UNLIKE_LENGTHS = 1.8
@@ -36,7 +35,9 @@ def lost_events(facts: Facts) -> Notice | None:
 
 def fairness_notices(pair: Pair) -> list[Notice]:
     return [
+        *_other_ranks(pair),
         *_masked_change(pair),
+        *_compilation(pair),
         *_steps(pair),
         *_workload(pair),
         *_setting(pair),
@@ -46,11 +47,58 @@ def fairness_notices(pair: Pair) -> list[Notice]:
     ]
 
 
+def unshared_ranks(jobs: Jobs) -> Notice | None:
+    lacking = {"trace": jobs.only_in_reference, "reference": jobs.only_in_trace}
+    gaps = [f"The {role} has nothing of rank {shorten(runs(ranks), 60)}." for role, ranks in lacking.items() if ranks]
+    return Notice("different_ranks", " ".join(gaps)) if gaps else None
+
+
+def new_straggler(jobs: Jobs) -> Notice | None:
+    ours, theirs = jobs.waiting, jobs.reference_waiting
+    if not ours or not theirs or ours.straggler_rank is None or ours.share - theirs.share <= SAME_WITHIN:
+        return None
+    how = "further behind" if ours.straggler_rank == theirs.straggler_rank else "a new straggler"
+    waits = f"the others wait {ours.share:.1%} of the time, against {theirs.share:.1%} in the reference"
+    return Notice("new_straggler", f"Rank {ours.straggler_rank} is {how}: {waits}.")
+
+
+def work_ratio(pair: Pair) -> float | None:
+    """The trace's tokens a step over the reference's, or else its matrix FLOPs."""
+    ours, theirs = (side.facts for side in pair.sides)
+    if ours.tokens_per_step and theirs.tokens_per_step:
+        return ours.tokens_per_step / theirs.tokens_per_step
+    if ours.matrix_flops and theirs.matrix_flops:
+        return pair.trace.us(ours.matrix_flops) / pair.reference.us(theirs.matrix_flops)
+    return None
+
+
+def _other_ranks(pair: Pair) -> Iterator[Notice]:
+    if not (jobs := pair.jobs):
+        return
+    if jobs.slower_ranks and pair.verdict != "slower":
+        worst = max(jobs.slower_ranks, key=lambda rank: jobs.pairs[rank].delta_pct)
+        slower = f"rank {shorten(runs(jobs.slower_ranks), 60)} is, by up to {jobs.pairs[worst].delta_pct:.1f}%"
+        yield Notice("other_rank_slower", f"This rank is not slower, but {slower}. Pass rank={worst}.")
+    yield from filter(None, (new_straggler(jobs), unshared_ranks(jobs)))
+
+
+def _compilation(pair: Pair) -> Iterator[Notice]:
+    more, less = sorted(pair.sides, key=lambda side: -side.facts.compiling_ns)
+    if more.facts.compiling_ns - less.facts.compiling_ns > SAME_WITHIN * more.facts.total_ns:
+        times = [duration(side.facts.compiling_ns / 1000) for side in (more, less)]
+        yield Notice(
+            "compilation",
+            f"The {more.role} spends {times[0]} compiling, and the {less.role} {times[1]}. That is no change in the "
+            "workload's speed, and steady steps leave it out. It matters if it keeps happening: "
+            "TORCH_LOGS=recompiles says why.",
+        )
+
+
 def _masked_change(pair: Pair) -> Iterator[Notice]:
     """Idle time varies far more than kernels do, and gives way when they grow."""
     busy_us = pair.trace.busy_us - pair.reference.busy_us
     noise_us = pair.noise_us(*(side.facts.pace.busy_spread_ns for side in pair.sides))
-    busy = verdict_of(busy_us, pair.reference.total_us, noise_us)
+    busy = pair.verdict_on(busy_us, pair.reference.total_us, noise_us)
     if busy not in ("same", pair.verdict):
         change = f"The GPU is busy {duration(abs(busy_us))} {'longer' if busy_us > 0 else 'less'} than in the reference"
         yield Notice("idle_hides_change", f"{change}, which idle time offsets or its variation hides in the verdict.")
@@ -75,7 +123,7 @@ def _steps(pair: Pair) -> Iterator[Notice]:
         yield Notice("different_lengths", f"{counts}, and steps cannot be matched: they may differ in length.")
     if pair.total_noise_us is None:
         yield Notice("noise_unknown", "Noise is unknown: that takes two or more steps on each side.")
-    elif pair.verdict == "same" and (noise := pair.total_noise_us / pair.reference.total_us) > _NOISY:
+    elif pair.verdict == "same" and (noise := pair.total_noise_us / pair.reference.total_us) > NOISY:
         yield Notice("noisy_steps", f"Steps vary so much that a change of {noise:.0%} would not show. Record more.")
 
 
@@ -106,10 +154,8 @@ def _batch_difference(pair: Pair) -> str | None:
     if 2 * sum(row[2] for row in unlike_rows) > sum(row[2] for row in shared) and 2 * len(unlike_rows) > len(shared):
         op, dims, _ = unlike_rows[0]
         return f"{shorten(op, 50)} runs on {shorten(dims, 70)} against {shorten(example[op], 70)}"
-    if ours.matrix_flops and theirs.matrix_flops:
-        ratio = pair.trace.us(ours.matrix_flops) / pair.reference.us(theirs.matrix_flops)
-        if _ratio(ratio, 1) >= _UNLIKE_LENGTHS:
-            return f"the trace does {ratio:.2f} times the reference's matrix FLOPs"
+    if (ratio := work_ratio(pair)) and _ratio(ratio, 1) >= _UNLIKE_LENGTHS:
+        return f"the trace does {ratio:.2f} times the reference's matrix FLOPs"
     return None
 
 
@@ -159,8 +205,12 @@ def _outside_span(pair: Pair) -> Iterator[Notice]:
         return
     unseen_ns = ours.step_ns - theirs.step_ns - 1000 * pair.delta_us * pair.trace.divisor / ours.steps
     if abs(unseen_ns) > _OUTSIDE_SPAN * max(ours.step_ns, theirs.step_ns):
-        steps = f"a step takes {duration(ours.step_ns / 1000)} against {duration(theirs.step_ns / 1000)}"
-        yield Notice("outside_span", f"With host time outside the GPU timeline, which totals leave out, {steps}.")
+        whole, seen = (signed_duration((ours.step_ns - theirs.step_ns - ns) / 1000) for ns in (0, unseen_ns))
+        yield Notice(
+            "outside_span",
+            f"A whole step changes by {whole}, not {seen}, from {duration(theirs.step_ns / 1000)}: totals leave out "
+            "host time before the first GPU event and after the last.",
+        )
 
 
 def _carried_over(pair: Pair) -> Iterator[Notice]:

@@ -1,41 +1,146 @@
-"""Whether a change may be merged."""
+"""Whether a change may be merged. It passes only where the data shows that the trace is within the limit."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from tracelens_mcp.engine.errors import TraceLensError
-from tracelens_mcp.engine.results.compare import Comparison
+from tracelens_mcp.engine.analyses.compare.fairness import (
+    UNLIKE_WORK,
+    fairness_notices,
+    lost_events,
+    new_straggler,
+    unshared_ranks,
+    work_ratio,
+)
+from tracelens_mcp.engine.analyses.compare.pair import SAME_WITHIN, Jobs, Pair, Side, pair_of
+from tracelens_mcp.engine.results.compare import Gate, Ruling
+from tracelens_mcp.engine.text import duration, plural
+
+_ONE_OFFS = ("warm_up", "profiler")
+_SAVE_AGAIN = "If that was meant, save a new baseline."
+_ORDER: tuple[Ruling, ...] = ("failed", "undecided", "passed")
 
 
-@dataclass(frozen=True)
-class Ruling:
-    passed: bool
-    reason: str
+def judge(pair: Pair, limit_pct: float) -> Gate:
+    """Of two jobs, the worst ruling on any rank stands."""
+    if pair.jobs is None:
+        ruling, reason = _rule(pair, limit_pct)
+        return Gate(ruling=ruling, reason=reason, limit_pct=limit_pct, rank=pair.trace.facts.scope.rank)
+    ruling, reason, rank = _rule_on_jobs(pair.jobs, limit_pct)
+    return Gate(ruling=ruling, reason=reason, limit_pct=limit_pct, rank=rank)
 
 
-def judge(comparison: Comparison, limit_pct: float) -> Ruling:
-    """Raises where the data cannot tell, so that a gate never passes for want of it."""
-    if comparison.incomplete:
-        raise TraceLensError(
-            "corrupt_trace",
-            f"The {' and the '.join(comparison.incomplete)} lost events (see the warnings), so the gate cannot judge. "
-            "Record again.",
+def _rule_on_jobs(jobs: Jobs, limit_pct: float) -> tuple[Ruling, str, int | None]:
+    rulings = {rank: _rule(pair, limit_pct) for rank, pair in jobs.pairs.items()}
+    worst = min((ruling for ruling, _ in rulings.values()), key=_ORDER.index, default=None)
+    unshared, straggler = unshared_ranks(jobs), new_straggler(jobs)
+    if worst is None or (unshared and worst != "failed"):
+        return "undecided", f"{unshared.message if unshared else ''} Pass `rank` to judge one rank alone.", None
+    alike = [rank for rank, (ruling, _) in rulings.items() if ruling == worst]
+    # Collectives spread one rank's loss to all, so the rank to show is the one that lost most outside them.
+    rank = max(alike, key=lambda each: (_own_delta_us if worst == "failed" else _change_pct)(jobs.pairs[each]))
+    late = f" {straggler.message}" if straggler else ""
+    if worst != "failed" and straggler and _cancels_a_gain(jobs, limit_pct):
+        return "failed", f"{straggler.message} That is over the limit of +{limit_pct:g}%. {_SAVE_AGAIN}", jobs.straggler
+    count = f"{worst.capitalize()} on {len(alike):,} of {plural(len(rulings), 'rank')}"
+    return worst, f"{count}. Rank {rank}: {rulings[rank][1]}{late}", rank
+
+
+def _cancels_a_gain(jobs: Jobs, limit_pct: float) -> bool:
+    """Totals within the limit can hide a new straggler behind gains elsewhere. A job that is faster may have one."""
+    pair = jobs.pairs.get(jobs.straggler or 0)
+    if pair is None or pair.verdict == "faster" or any(lost_events(side.facts) for side in pair.sides):
+        return False
+    return 100 * (jobs.extra_waiting or 0) > max(limit_pct, _noise_pct(pair))
+
+
+def _rule(whole: Pair, limit_pct: float) -> tuple[Ruling, str]:
+    if lost := [side.role for side in whole.sides if lost_events(side.facts)]:
+        return "undecided", f"The {' and the '.join(lost)} lost events (see the warnings). Record again."
+    if _is_one_recording(whole):
+        return "passed", "The trace and the reference are the same recording."
+    pair = pair_of(*(side.run.steady() for side in whole.sides))
+    narrowed = any(side.facts.pace.uneven for side in whole.sides) or whole.narrowed
+    change_pct, lasting_pct, noise_pct = _change_pct(pair), _lasting_pct(pair), _noise_pct(pair)
+    change = f"The change{' in steady steps' * bool(narrowed)} is {change_pct:+.2f}% against a limit of +{limit_pct:g}%"
+    notices = {notice.code: notice.message for notice in fairness_notices(pair)}
+    if (change_pct > limit_pct) != (lasting_pct > limit_pct):
+        stalls = " and ".join(f"{duration(_one_off_us(side))} in the {side.role}" for side in pair.sides)
+        return "undecided", (
+            f"{change}, but {lasting_pct:+.2f}% without compilation and other one-off stalls ({stalls}). "
+            "Warm up for longer before recording."
         )
-    codes = {notice.code for notice in comparison.warnings}
-    if "different_lengths" in codes and comparison.total_delta_pct <= limit_pct and comparison.verdict == "faster":
-        raise TraceLensError(
-            "not_available",
-            "The trace may be faster only because less of it was recorded: it has no steps to go by. Mark steps with "
-            "prof.step(), or save a new baseline if the number of kernels was meant to change.",
+    if change_pct > limit_pct and (change_pct > noise_pct or pair.steps_apart):
+        return "failed", " ".join([f"{change}.", *(notices[code] for code in sorted(UNLIKE_WORK & notices.keys()))])
+    if max(change_pct, lasting_pct) + noise_pct > limit_pct and not (pair.steps_apart and change_pct < 0):
+        return "undecided", f"{change}, but steps vary too much to tell (±{noise_pct:.1f}%). Record more steps."
+    if doubt := next(_doubts(whole, pair, limit_pct, notices), None):
+        return "undecided", f"{change}, but that does not settle it. {doubt}"
+    if pair.total_noise_us is None:
+        return "passed", f"{change}. With under two steps on a side, noise is unknown."
+    return "passed", f"{change}, with noise of ±{noise_pct:.1f}%."
+
+
+def _doubts(whole: Pair, pair: Pair, limit_pct: float, notices: dict[str, str]) -> Iterator[str]:
+    """Each is a way in which a slower trace could be within the limit."""
+    ours, theirs = (side.facts for side in pair.sides)
+    if "compilation" in notices and ours.recompiling_steps > theirs.recompiling_steps:
+        yield (
+            f"The trace compiles again in {plural(ours.recompiling_steps, 'step')} after its first, and the reference "
+            f"in {theirs.recompiling_steps}. Stop the recompiles, or warm up for longer."
         )
-    change = f"The change is {comparison.total_delta_pct:+.2f}% against a limit of +{limit_pct:g}%"
-    if comparison.total_delta_us <= limit_pct / 100 * comparison.reference_total_us:
-        if gap := next((notice for notice in comparison.warnings if notice.code == "less_recorded"), None):
-            raise TraceLensError("not_available", f"The gate cannot judge. {gap.message}")
-        return Ruling(True, f"{change}.")
-    if comparison.total_delta_us <= (noise_us := comparison.noise_us or 0):
-        raise TraceLensError(
-            "not_available",
-            f"{change}, but steps vary too much to tell (±{noise_us / comparison.reference_total_us:.1%}). "
-            "Record more steps, or pass --step steady.",
+    if _change_pct(whole) > limit_pct:
+        yield (
+            f"With warm-up, cut steps and work outside steps it is {_change_pct(whole):+.2f}%. "
+            "Pass step=steady if those do not matter."
         )
-    return Ruling(False, f"{change}.")
+    if "less_recorded" in notices:
+        yield notices["less_recorded"]
+    for code in ("different_workload", "different_phases", "different_world_size"):
+        if code in notices:
+            yield f"{notices[code]} {_SAVE_AGAIN}"
+    if "different_lengths" in notices and ours.launches < theirs.launches:
+        yield (
+            "The trace may be quick only because less of it was recorded: it has no steps to go by. Mark steps with "
+            "prof.step(), or save a new baseline if the number of kernels was meant to change."
+        )
+    if "different_batch" in notices and (work_ratio(pair) or 0) < 1 - SAME_WITHIN:
+        yield f"{notices['different_batch']} {_SAVE_AGAIN}"
+    if "different_profiling" in notices and theirs.stacks:
+        yield f"{notices['different_profiling']} Record both alike."
+    if "outside_span" in notices and (ours.pace.step_ns or 0) > (1 + limit_pct / 100) * (theirs.pace.step_ns or 0):
+        yield f"{notices['outside_span']} Record more steps."
+
+
+def _is_one_recording(pair: Pair) -> bool:
+    """No two runs agree to the nanosecond, so there is no chance to allow for."""
+    ours, theirs = (side.facts for side in pair.sides)
+    return ours.model_copy(update={"name": theirs.name, "notices": theirs.notices}) == theirs and (
+        {notice.code for notice in ours.notices} - {"atypical_rank"} <= {notice.code for notice in theirs.notices}
+    )
+
+
+def _change_pct(pair: Pair) -> float:
+    return _pct(pair.delta_us, pair.reference.total_us)
+
+
+def _noise_pct(pair: Pair) -> float:
+    return _pct(pair.total_noise_us or 0, pair.reference.total_us)
+
+
+def _lasting_pct(pair: Pair) -> float:
+    ours, theirs = (side.total_us - _one_off_us(side) for side in pair.sides)
+    return _pct(ours - theirs, theirs) if theirs > 0 else _change_pct(pair)
+
+
+def _one_off_us(side: Side) -> float:
+    idle = sum(time_us for cause, time_us in side.idle_by_cause().items() if cause in _ONE_OFFS)
+    return idle + side.us(side.facts.autotuning_ns)
+
+
+def _own_delta_us(pair: Pair) -> float:
+    ours, theirs = (side.total_us - side.us(side.facts.exposed_comm_ns) for side in pair.sides)
+    return ours - theirs
+
+
+def _pct(part: float, whole: float) -> float:
+    """Rounded, so that a change of exactly the limit is within it."""
+    return round(100 * part / whole, 9)

@@ -15,6 +15,7 @@ from tracelens_mcp.engine.trace.view import FOREVER, View
 
 # Student's t at 97.5% by 1 / degrees of freedom, in which it is nearly linear.
 _STUDENT_T = {0: 1.96, 1 / 20: 2.086, 1 / 10: 2.228, 1 / 6: 2.447, 1 / 4: 2.776, 1 / 3: 3.182, 1 / 2: 4.303}
+_STEPS_FOR_A_RANGE = 3  # by chance, three steps all exceed three others one time in twenty
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,8 @@ def pace_of(view: View) -> Pace:
         spreads = samples.spreads(np.zeros(len(steps), np.int64), 1, steps, values)
         return None if spreads is None else round(float(spreads[0]))
 
+    lengths = end - opens + missing_gap
+    sampled = lengths[samples.kind[steps] >= 0].round().tolist()
     return Pace(
         steps=len(steps),
         uneven=view.scope.step is None and bool((view.gpu.step < 0).any() or not _steady(view)[steps].all()),
@@ -99,9 +102,10 @@ def pace_of(view: View) -> Pace:
         between_ns=int(between.sum()),
         step_ns=round(float((times.end - times.start)[steps].mean())),
         freedom=samples.freedom,
-        spread_ns=spread(end - opens + missing_gap),
+        spread_ns=spread(lengths),
         busy_spread_ns=spread(end - opens - idle.overlap(opens, end)),
         idle_spread_ns=spread(idle.overlap(opens, end) + missing_gap),
+        range_ns=(min(sampled), max(sampled)) if len(sampled) >= _STEPS_FOR_A_RANGE else None,
     )
 
 

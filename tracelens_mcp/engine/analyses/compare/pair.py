@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tracelens_mcp.engine.analyses.compare.pace import margin
-from tracelens_mcp.engine.analyses.compare.run import Facts, Run, Tallied
+from tracelens_mcp.engine.analyses.compare.run import Facts, Run, Tallied, Waiting
 from tracelens_mcp.engine.results.base import Verdict
 
 SAME_WITHIN = 0.01  # two runs of one program differ by about this, however steady the steps of each
+NOISY = 0.05  # of the reference's total
 _HAS_OPS = 0.5
 
 Role = Literal["trace", "reference"]
@@ -36,6 +37,11 @@ class Side:
     def idle_us(self) -> float:
         return self.us(self.facts.idle_ns - self.facts.pace.between_ns) + self.between_steps_ns / 1000
 
+    def idle_by_cause(self) -> dict[str, float]:
+        """The parts of `idle_us`."""
+        scale = self.idle_us / self.facts.idle_ns if self.facts.idle_ns else 0
+        return {cause: scale * time_ns for cause, time_ns in self.run.idle_causes().items()}
+
     @property
     def busy_us(self) -> float:
         return self.us(self.facts.total_ns - self.facts.idle_ns)
@@ -61,6 +67,8 @@ class Pair:
     per_step: bool
     narrowed: tuple[Role, ...]
     """The sides that were cut down to their steady steps."""
+    jobs: "Jobs | None" = None
+    """All ranks, where a side is a job and no rank was chosen."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -80,6 +88,10 @@ class Pair:
         return self.trace.total_us - self.reference.total_us
 
     @property
+    def delta_pct(self) -> float:
+        return 100 * self.delta_us / self.reference.total_us
+
+    @property
     def total_noise_us(self) -> float | None:
         return self.noise_us(*(side.facts.pace.spread_ns for side in self.sides))
 
@@ -89,12 +101,48 @@ class Pair:
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.delta_us, self.reference.total_us, self.total_noise_us)
+        return self.verdict_on(self.delta_us, self.reference.total_us, self.total_noise_us)
+
+    @property
+    def steps_apart(self) -> bool:
+        """Every step of the slower side is clearly slower than every step of the other, however much they vary."""
+        slow, fast = (side.facts.pace.range_ns for side in self.sides[:: 1 if self.delta_us > 0 else -1])
+        return slow is not None and fast is not None and slow[0] > (1 + NOISY) * fast[1]
+
+    def verdict_on(self, delta_us: float, reference_us: float, noise_us: float | None) -> Verdict:
+        """On the whole or a part. Where steps lie apart, noise does not excuse what makes up most of the change."""
+        decisive = self.steps_apart and 2 * delta_us * self.delta_us > self.delta_us**2
+        if abs(delta_us) <= max(0 if decisive else noise_us or 0, SAME_WITHIN * abs(reference_us), 0.0005):
+            return "same"
+        return "slower" if delta_us > 0 else "faster"
 
     def noise_us(self, spread_ns: float | None, reference_spread_ns: float | None) -> float | None:
         pace = self.trace.facts.pace
         per_step = margin((spread_ns, pace), (reference_spread_ns, self.reference.facts.pace))
         return None if per_step is None else self.trace.us(per_step * pace.steps)
+
+
+@dataclass(frozen=True)
+class Jobs:
+    pairs: dict[int, Pair]
+    """Each rank against the same rank. They may have only the tallies by category, and no leaves."""
+    only_in_trace: list[int]
+    only_in_reference: list[int]
+    waiting: Waiting | None
+    reference_waiting: Waiting | None
+
+    @property
+    def straggler(self) -> int | None:
+        return self.waiting.straggler_rank if self.waiting else None
+
+    @property
+    def extra_waiting(self) -> float | None:
+        """The growth in the share of the time that ranks wait for each other."""
+        return self.waiting.share - self.reference_waiting.share if self.waiting and self.reference_waiting else None
+
+    @property
+    def slower_ranks(self) -> list[int]:
+        return [rank for rank, pair in self.pairs.items() if pair.verdict == "slower"]
 
 
 def pair_of(trace: Run, reference: Run) -> Pair:
@@ -112,12 +160,6 @@ def pair_of(trace: Run, reference: Run) -> Pair:
         return Side(role, runs[role], pace.steps, pace.between_ns / pace.gaps if with_gaps else 0)
 
     return Pair(side("trace"), side("reference"), per_step, tuple(r for r in runs if runs[r] is not given[r]))
-
-
-def verdict_of(delta_us: float, reference_us: float, noise_us: float | None) -> Verdict:
-    if abs(delta_us) <= max(noise_us or 0, SAME_WITHIN * abs(reference_us), 0.0005):
-        return "same"
-    return "slower" if delta_us > 0 else "faster"
 
 
 def _steps_differ(trace: Run, reference: Run) -> bool:

@@ -12,6 +12,7 @@ from tracelens_mcp.engine.analyses import owners
 from tracelens_mcp.engine.analyses.compare.pace import pace_of, samples_of, working_steps
 from tracelens_mcp.engine.analyses.compare.places import own_ops, places_of
 from tracelens_mcp.engine.analyses.compare.run import Facts, Leaf, Tallied, Tally, clipped
+from tracelens_mcp.engine.analyses.compile import launched_while_compiling
 from tracelens_mcp.engine.analyses.gpu_model import arch_for
 from tracelens_mcp.engine.analyses.groupings import GROUPINGS, by_category, counted_calls, shapes_of
 from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
@@ -24,6 +25,8 @@ from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, Mask
+from tracelens_mcp.engine.trace.compilation import compilation_rows
+from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.kernel_categories import (
     MATRIX_CATEGORIES,
     ROCM_COPY_KERNEL,
@@ -53,24 +56,24 @@ class RecordedRun:
 
     @functools.cached_property
     def facts(self) -> Facts:
-        return _facts(self.view, clipped(self.job.path.name))
+        return facts_of(self.view, self.job.path.name)
 
     @property
     def arch(self) -> Arch | None:
         return arch_for(self.view, self.given_arch)[0]
 
     def idle_causes(self) -> dict[str, int]:
-        return {cause: part.total for cause, part in idle_by_cause(self.view).items()}
+        return idle_causes_of(self.view)
 
     def tallies(self, by: Tallied) -> dict[str, Tally]:
-        return _tallies(self.view, by)
+        return tallies_of(self.view, by)
 
     def leaves(self) -> list[Leaf]:
-        return _leaves(self.view)[0]
+        return leaves_of(self.view)[0]
 
     def events(self, leaves: list[Leaf]) -> Ints:
         """The view's events behind some of its leaves."""
-        everything, of_event = _leaves(self.view)
+        everything, of_event = leaves_of(self.view)
         wanted = set(leaves)
         return np.flatnonzero(np.array([leaf in wanted for leaf in everything], np.bool_)[of_event])
 
@@ -81,15 +84,20 @@ class RecordedRun:
         return dataclasses.replace(self, view=view) if view.durations.any() else self
 
 
+def idle_causes_of(view: View) -> dict[str, int]:
+    return {cause: part.total for cause, part in idle_by_cause(view).items()}
+
+
 @memoised
-def _facts(view: View, name: str) -> Facts:
+def facts_of(view: View, name: str) -> Facts:
     trace, timeline, arch = view.trace, timeline_of(view), arch_for(view)[0]
     matrix = [unit for unit in workload_of(view).units if unit.category.startswith(MATRIX_CATEGORIES)]
     serving = [step for index in working_steps(view).tolist() if (step := trace.serving_steps()[index])]
     tokens = [step.tokens for step in serving if step.tokens]
     modules = np.unique(trace.host.name[view.gpu.module[view.gpu.module >= 0]]).tolist()
+    compiling_ns, recompiling_steps = _compilation(view)
     return Facts(
-        name=name,
+        name=clipped(name),
         format=trace.metadata.format,
         arch=arch.name if arch else None,
         world_size=trace.metadata.world_size,
@@ -101,6 +109,9 @@ def _facts(view: View, name: str) -> Facts:
         summed_ns=int(view.durations.sum()),
         launches=len(view),
         unrecorded_launches=_unrecorded_launches(view),
+        compiling_ns=compiling_ns,
+        recompiling_steps=recompiling_steps,
+        autotuning_ns=round(credited_ns(view)[launched_while_compiling(view)].sum()) if compiling_ns else 0,
         op_share=_share(view, own_ops(view) >= 0),
         graph_share=_share(view, view.gpu.in_graph),
         stacks=trace.has(HostKind.FRAME),
@@ -116,6 +127,16 @@ def _facts(view: View, name: str) -> Facts:
         pace=pace_of(view),
         notices=view.notices,
     )
+
+
+def _compilation(view: View) -> tuple[int, int]:
+    """The host's time in it, and the steps after the first that have any."""
+    host, later = view.trace.host, view.trace.steps.span[1:]
+    rows = compilation_rows(view.trace.recording)
+    compiling = Intervals.union(host.start[rows], host.end[rows])
+    if str(view.scope.step).strip().lower() != "steady":
+        compiling &= view.host_time
+    return compiling.total, int(np.count_nonzero(compiling.overlap(host.start[later], host.end[later])))
 
 
 def _unrecorded_launches(view: View) -> int:
@@ -148,7 +169,7 @@ def _by_kernel_category(view: View) -> Labelling:
 
 
 @memoised
-def _tallies(view: View, by: Tallied) -> dict[str, Tally]:
+def tallies_of(view: View, by: Tallied) -> dict[str, Tally]:
     calls: Ints
     if by == "kernel_category":
         labelling, categories, calls = _by_kernel_category(view), _by_kernel_category(view), np.arange(len(view))
@@ -168,14 +189,15 @@ def _tallies(view: View, by: Tallied) -> dict[str, Tally]:
 
 
 @memoised
-def _leaves(view: View) -> tuple[list[Leaf], Ints]:
+def leaves_of(view: View) -> tuple[list[Leaf], Ints]:
     """And each event's leaf."""
     (places, place), shapes, workload = places_of(view), shapes_of(view), workload_of(view)
     kernels, by_name = owners.by_kernel(view), _by_kernel_category(view)
     has_op = own_ops(view) >= 0
     starts_call = ~has_op
     starts_call[Groups.by(owners.owner_calls(view)).first] = True
-    groups = Groups.by(place, shapes.of_event, kernels.of_event, workload.unit_of_event)
+    autotuning = launched_while_compiling(view)
+    groups = Groups.by(place, shapes.of_event, kernels.of_event, workload.unit_of_event, autotuning)
     kernel_names = [clipped(label) for label in kernels.labels]
     sums = [groups.sum(values).tolist() for values in (starts_call, view.durations, credited_ns(view))]
     leaves = []
@@ -193,6 +215,7 @@ def _leaves(view: View) -> tuple[list[Leaf], Ints]:
                 time_ns,
                 round(credited),
                 *_share_of_cost(unit, time_ns),
+                bool(autotuning[event]),
             )
         )
     return leaves, groups.of_row

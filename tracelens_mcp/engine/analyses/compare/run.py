@@ -59,6 +59,8 @@ class Leaf:
     """Its share, by time, of the cost of its op's calls."""
     bytes: Amount | None
     math: str | None
+    autotuning: bool
+    """Launched while code was being compiled, so it is no part of the workload."""
 
 
 class Pace(Model):
@@ -77,6 +79,16 @@ class Pace(Model):
     spread_ns: Amount | None = None
     busy_spread_ns: Amount | None = None
     idle_spread_ns: Amount | None = None
+    range_ns: tuple[Amount, Amount] | None = None
+    """The shortest and the longest of those steps, where there are three or more."""
+
+
+class Waiting(Model):
+    """How long a job's ranks wait for each other in collectives, with no computation beside it."""
+
+    straggler_rank: int | None
+    share: Amount
+    """Of a rank's total: the mean over all ranks but the one that waits least."""
 
 
 class Facts(Model):
@@ -95,6 +107,12 @@ class Facts(Model):
     launches: Whole
     unrecorded_launches: Whole
     """Launch calls in scope whose kernel is not in the trace."""
+    compiling_ns: Whole
+    """Host time. Here and in the next, steady steps stand for the whole recording, since they leave compilation out."""
+    recompiling_steps: Whole
+    """Steps after the first in which code is compiled."""
+    autotuning_ns: Whole
+    """The timeline's share of the kernels launched while compiling."""
     op_share: Amount
     """Of the summed time, the share that has an op."""
     graph_share: Amount

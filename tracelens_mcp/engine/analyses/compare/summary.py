@@ -2,12 +2,12 @@
 
 from tracelens_mcp.engine.analyses.compare.changes import Line, lines_of, row_of
 from tracelens_mcp.engine.analyses.compare.fairness import fairness_notices, lost_events
-from tracelens_mcp.engine.analyses.compare.pair import Pair
+from tracelens_mcp.engine.analyses.compare.pair import Jobs, Pair
 from tracelens_mcp.engine.analyses.filters import category_matches, name_matches, no_match_notice
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
-from tracelens_mcp.engine.results.compare import ComparedBy, Comparison
+from tracelens_mcp.engine.results.compare import ComparedBy, Comparison, JobChange
 
 _MOSTLY_UNMATCHED = 0.5
 _NEXT = {
@@ -42,12 +42,13 @@ def compare(
         total_us=ours.total_us,
         reference_total_us=theirs.total_us,
         total_delta_us=pair.delta_us,
-        total_delta_pct=100 * pair.delta_us / theirs.total_us,
+        total_delta_pct=pair.delta_pct,
         noise_us=pair.total_noise_us,
         per_step=pair.per_step,
         step_count=ours.facts.pace.steps,
         reference_step_count=theirs.facts.pace.steps,
         incomplete=[side.role for side in pair.sides if lost_events(side.facts)],
+        job=_job_change(pair.jobs) if pair.jobs and pair.jobs.pairs else None,
         by=by,
         rows=[row_of(pair, line) for line in page.of(lines)],
         **page.fields(len(lines)),
@@ -55,6 +56,21 @@ def compare(
         reference_scope=theirs.facts.scope,
         warnings=[*notices, *fairness_notices(pair)],
         next=_NEXT.get(by, "findings with reference ranks the regressions and gives each a cause."),
+    )
+
+
+def _job_change(jobs: Jobs) -> JobChange:
+    worst = max(jobs.pairs, key=lambda rank: jobs.pairs[rank].delta_pct)
+    ours, theirs = jobs.waiting, jobs.reference_waiting
+    return JobChange(
+        rank_count=len(jobs.pairs),
+        slower_rank_count=len(jobs.slower_ranks),
+        worst_rank=worst,
+        worst_delta_pct=jobs.pairs[worst].delta_pct,
+        straggler_rank=jobs.straggler,
+        reference_straggler_rank=theirs.straggler_rank if theirs else None,
+        waiting_pct=100 * ours.share if ours else None,
+        reference_waiting_pct=100 * theirs.share if theirs else None,
     )
 
 

@@ -6,16 +6,22 @@ from tracelens_mcp.engine.findings.comparative.gaps import gaps_of
 from tracelens_mcp.engine.findings.comparative.idle import more_idle, one_off_remarks
 from tracelens_mcp.engine.findings.comparative.work import finding_of
 from tracelens_mcp.engine.findings.ranking import Ranking, rank, worth_reporting
+from tracelens_mcp.engine.findings.system.compile import recompiles
 from tracelens_mcp.engine.text import duration, plural
 
 __all__ = ["rank_against"]
+
+_JOB_PROBLEMS = ("new_straggler", "other_rank_slower")
 
 
 def rank_against(pair: Pair) -> Ranking:
     contest = Contest(pair)
     case = contest.case
+    case.headlines += [notice.message for notice in case.notices if notice.code in _JOB_PROBLEMS]
     case.remarks += [*_remarks(pair), *one_off_remarks(contest)]
     found = [*(finding_of(contest, gap) for gap in gaps_of(pair)), *more_idle(contest)]
+    if pair.trace.facts.compiling_ns > pair.reference.facts.compiling_ns:
+        found += recompiles(case)
     return rank(case, [finding for finding in found if worth_reporting(case, finding)])
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from tracelens_mcp.engine.analyses.compare.alignment import align
+from tracelens_mcp.engine.analyses.compare.alignment import AUTOTUNING, align
 from tracelens_mcp.engine.analyses.compare.describe import Difference, difference_of
 from tracelens_mcp.engine.analyses.compare.fairness import different_gpus
 from tracelens_mcp.engine.analyses.compare.matches import (
@@ -18,7 +18,7 @@ from tracelens_mcp.engine.analyses.compare.matches import (
     is_backward,
     leading,
 )
-from tracelens_mcp.engine.analyses.compare.pair import Pair, Side, verdict_of
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.workload import COMMUNICATION, MEMCPY
 from tracelens_mcp.engine.trace.kernel_categories import MATRIX_CATEGORIES
 
@@ -68,7 +68,7 @@ class Gap:
 
 def gaps_of(pair: Pair) -> Iterator[Gap]:
     """No leaf is in two gaps."""
-    matches = align(pair)
+    matches = [match for match in align(pair) if match.place != AUTOTUNING]
     by_category = _by_category(pair, (match for match in matches if not match.replaced))
     yield from _replacements(pair, [match for match in matches if match.replaced], by_category)
     yield from _whole_gpu(pair, by_category)
@@ -121,7 +121,7 @@ def _beyond_noise(gap: Gap) -> bool:
         tally = side.run.tallies(pair.categories).get(leading(items, category_in(pair)) or "")
         share = min(1, sum(leaf.time_ns for _, leaf in items) / max(tally.time_ns, 1)) if tally else 0
         spreads.append(0 if tally is None else None if tally.spread_ns is None else share * tally.spread_ns)
-    return verdict_of(gap.time_us - gap.reference_us, gap.reference_us, pair.noise_us(*spreads)) == "slower"
+    return pair.verdict_on(gap.time_us - gap.reference_us, gap.reference_us, pair.noise_us(*spreads)) == "slower"
 
 
 def _by_category(pair: Pair, matches: Iterable[Match]) -> dict[str, list[Match]]:

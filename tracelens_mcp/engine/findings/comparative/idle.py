@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import cast
 
-from tracelens_mcp.engine.analyses.compare.pair import Side, verdict_of
+from tracelens_mcp.engine.analyses.compare.pair import Side
 from tracelens_mcp.engine.analyses.host_time import site_during, site_of
 from tracelens_mcp.engine.analyses.host_time.threads import waits_of
 from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
@@ -47,9 +47,9 @@ def more_idle(contest: Contest) -> Iterator[Finding]:
     ours, theirs = _by_cause(pair.trace), _by_cause(pair.reference)
     time_us, reference_us = sum(ours.values()), sum(theirs.values())
     # Faster kernels leave the GPU waiting longer for an unchanged host, and that is no loss.
-    freed_us = max(0.0, pair.reference.busy_us - pair.trace.busy_us)
+    freed_us = max(0.0, _working_us(pair.reference) - _working_us(pair.trace))
     gap_us = time_us - reference_us - freed_us
-    if verdict_of(gap_us, reference_us, pair.idle_noise_us) != "slower":
+    if pair.verdict_on(gap_us, reference_us, pair.idle_noise_us) != "slower":
         return
     cause = cast(Cause, max(ours, key=lambda name: ours[name] - theirs.get(name, 0)))
     kind, title, action = _ADVICE.get(cause, _OTHERWISE)
@@ -107,9 +107,11 @@ def _where(view: View, cause: Cause) -> str:
 
 
 def _by_cause(side: Side) -> dict[str, float]:
-    """On the scale of the pair's idle time."""
-    scale = side.idle_us / side.facts.idle_ns if side.facts.idle_ns else 0
-    return {name: scale * time for name, time in side.run.idle_causes().items() if name not in NOT_THE_WORKLOAD}
+    return {name: time_us for name, time_us in side.idle_by_cause().items() if name not in NOT_THE_WORKLOAD}
+
+
+def _working_us(side: Side) -> float:
+    return side.busy_us - side.us(side.facts.autotuning_ns)
 
 
 def _table(ours: dict[str, float], theirs: dict[str, float], cause: str) -> DataTable:

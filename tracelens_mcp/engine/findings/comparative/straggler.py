@@ -11,7 +11,7 @@ _MOSTLY = 0.5
 
 
 def with_straggler(contest: Contest, finding: Finding) -> Finding:
-    """A finding of exposed communication, blamed on the late rank if waiting for it is most of the time."""
+    """A finding of exposed communication, blamed on the late rank if waiting for it is most of the gap."""
     job, view = contest.run.job, contest.run.view
     if len(job.parts) < 2:
         return finding
@@ -24,6 +24,9 @@ def with_straggler(contest: Contest, finding: Finding) -> Finding:
     late = study.straggler(rank)
     if (late.peer_exposed_wait_us or 0) < _MOSTLY * finding.time_us:
         return finding
+    extra_us = _extra_waiting_us(contest)
+    if extra_us is not None and finding.saving and extra_us < _MOSTLY * finding.saving.mid_us:
+        return finding  # the reference waits as long, so it is the transfer that grew
     action = f"Fix rank {rank}, not the network: compare it with another rank to see what it does more slowly."
     last = f"Rank {rank} arrives last in {late.times_last} of {late.out_of}: {late.explanation}."
     return replace(
@@ -36,3 +39,11 @@ def with_straggler(contest: Contest, finding: Finding) -> Finding:
         resolution=action,
         evidence=[*finding.evidence[:1], Evidence("collective_report")],
     )
+
+
+def _extra_waiting_us(contest: Contest) -> float | None:
+    pair, jobs = contest.pair, contest.pair.jobs
+    if not jobs or not jobs.waiting or not jobs.reference_waiting:
+        return None
+    ours, theirs = jobs.waiting.share * pair.trace.total_us, jobs.reference_waiting.share * pair.reference.total_us
+    return contest.whole_us(ours - theirs)

@@ -6,7 +6,9 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.collectives.caveats import pairing_notices
 from tracelens_mcp.engine.analyses.collectives.listings import rank_rows
+from tracelens_mcp.engine.analyses.collectives.study import HOST_BOUND_PCT
 from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.replay import predict_totals
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding, Saving
 from tracelens_mcp.engine.findings.job.claims import Claim, Own, claim, own_calls
 from tracelens_mcp.engine.findings.system.shared import metrics, of_total
@@ -15,6 +17,8 @@ from tracelens_mcp.engine.text import duration, plural, runs, shorten
 from tracelens_mcp.engine.trace.intervals import Intervals
 
 LISTED_SHARE = 0.05  # of the largest excess
+LATE_START_SHARE = 0.25  # of the waiting
+HELD_BACK_SHARE = 0.25  # of the saving
 
 _ACTIONS: dict[LateCause | None, str] = {
     "input": "Fix rank {rank}'s input: look for a slower shard or disk, larger samples, or too few DataLoader workers.",
@@ -39,13 +43,33 @@ def straggler(case: Case) -> Iterator[Finding]:
     case.notices += pairing_notices(own.study.meetings)
     culprit = own.study.blame.straggler
     late = None if culprit is None else own.study.straggler(culprit)
-    if late:
-        case.headlines.append(f"The job waits for rank {late.rank}: {_why(late)}.")
     taken, idle = _waiting(case, own), None
     if late and late.rank == own.rank:  # it does not wait, so the job's loss shows as its own excess
         taken, idle = _own_excess(case, own, late) if case.whole_job else (None, None)
+    gain_us = _gain_if_held_back(case, own, late, taken)
+    if late:
+        case.headlines.append(_headline(own, late, gain_us))
     if taken:
-        yield _finding(case, own, late, taken, idle)
+        yield _finding(case, own, late, taken, idle, held_back=gain_us is not None)
+
+
+def _gain_if_held_back(case: Case, own: Own, late: Straggler | None, taken: Claim | None) -> float | None:
+    """What is left end to end, where that is little because the waiting rank's host is nearly as slow."""
+    lateness = own.study.lateness(late.rank) if late and late.cause == "host" and late.rank != own.rank else None
+    if not taken or not lateness or lateness.peer_idle_pct < HOST_BOUND_PCT:
+        return None
+    totals = predict_totals(case.view, [[taken.remedy]])
+    gain_us = max(0.0, case.total_us - totals[0]) if totals else taken.saving.mid_us
+    return gain_us if gain_us < HELD_BACK_SHARE * taken.saving.mid_us else None
+
+
+def _headline(own: Own, late: Straggler, gain_us: float | None) -> str:
+    if gain_us is None:
+        return f"The job waits for rank {late.rank}: {_why(late)}."
+    return (
+        f"The job waits for its hosts. Rank {late.rank} is furthest behind, and {_holds_up(late)}, but rank "
+        f"{own.rank}'s host is nearly as slow: fixing rank {late.rank} alone would save {duration(gain_us)}."
+    )
 
 
 def _waiting(case: Case, own: Own) -> Claim | None:
@@ -73,11 +97,14 @@ def _own_excess(case: Case, own: Own, late: Straggler) -> tuple[Claim | None, In
     return claim(case, events, shares, shares), None
 
 
-def _finding(case: Case, own: Own, late: Straggler | None, taken: Claim, idle: Intervals | None) -> Finding:
+def _finding(
+    case: Case, own: Own, late: Straggler | None, taken: Claim, idle: Intervals | None, *, held_back: bool
+) -> Finding:
     lost = of_total(case, taken.time_us)
     if late:
         cost = f"That costs the job {lost}" if late.rank == own.rank else f"Rank {own.rank} loses {lost} to waiting"
         title, action = f"Rank {late.rank} holds the job up", _ACTIONS[late.cause].format(rank=late.rank)
+        action = f"Speed up the host on every rank first. If rank {late.rank} still lags: " * held_back + action
         insight = f"Rank {late.rank} is late: {_why(late)}. {cost}; the network is not at fault.{_others(own, late)}"
     else:
         title, reason, action = _without_one_straggler(own)
@@ -108,13 +135,29 @@ def _finding(case: Case, own: Own, late: Straggler | None, taken: Claim, idle: I
         "wait_us, with times_last spread evenly over the ranks.",
         remedy=taken.remedy,
         idle=idle,
+        caveat=_late_start(own, late, taken) if late else None,
+    )
+
+
+def _late_start(own: Own, late: Straggler, taken: Claim) -> str | None:
+    """Waiting for a rank that was not yet recording may be nothing but the profiler's start."""
+    meetings = own.study.meetings
+    head_start_us = (meetings.shift_ns(late.rank) - meetings.shift_ns(own.rank)) / 1000
+    first = own.calls[0]
+    if min(head_start_us, meetings.exposed_wait[first] / 1000) < LATE_START_SHARE * taken.time_us:
+        return None
+    return (
+        f"Rank {late.rank} began recording {duration(head_start_us)} after rank {own.rank}, whose first collective "
+        "waits for it. That part may be the profiler's start: record more steps to see whether it recurs."
     )
 
 
 def _why(late: Straggler) -> str:
-    return (
-        f"it holds up {late.times_last:,} of {plural(late.out_of, 'synchronising collective')}, and {late.explanation}"
-    )
+    return f"it {_holds_up(late)}, and {late.explanation}"
+
+
+def _holds_up(late: Straggler) -> str:
+    return f"holds up {late.times_last:,} of {plural(late.out_of, 'synchronising collective')}"
 
 
 def _others(own: Own, late: Straggler) -> str:

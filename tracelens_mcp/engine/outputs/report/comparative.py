@@ -36,7 +36,9 @@ def comparative_report(pair: Pair, ranking: Ranking) -> Report:
     return Report(
         ranking=ranking,
         title=f"{shorten(character.model or 'Workload', 60)} - Comparative Analysis: {names[0]} vs {names[1]}",
-        summary=" ".join([standalone.describe_run(case, character), *_summary(pair, ranking, by_category)]),
+        summary=" ".join(
+            [*case.headlines, standalone.describe_run(case, character), *_summary(pair, ranking, by_category)]
+        ),
         metrics=_metrics(pair, names),
         top_operations=_top_operations(pair, ranking),
         warnings=case.notices,
@@ -75,13 +77,13 @@ def _summary(pair: Pair, ranking: Ranking, by_category: Comparison) -> list[str]
     largest = by_category.rows[0]
     if largest.name == IDLE and largest.delta_us > pair.delta_us / 2 > 0:
         sentences.append(f"Most of the change is idle time ({signed_duration(largest.delta_us)}).")
-    if ranking.findings:
-        first = ranking.findings[0]
-        gap_us = first.finding.saving.mid_us / pair.trace.divisor if first.finding.saving else None
+    first = next(iter(ranking.findings), None)
+    if first and first.finding.saving:
+        gap_us = first.finding.saving.mid_us / pair.trace.divisor
         each = " per step" if pair.per_step else ""
         sentences.append(f"The largest saving is {first.id} ({first.finding.title}): {duration(gap_us)}{each}.")
     else:
-        sentences.append(f"Nothing is slower than there by {SCORE_FLOOR_PCT:g}% of the time or more.")
+        sentences.append(f"No part of the workload is slower than there by {SCORE_FLOOR_PCT:g}% of the time or more.")
     floor_us = SCORE_FLOOR_PCT / 100 * by_category.total_us
     gains = [row for row in by_category.rows if row.delta_us <= -floor_us and row.change != "same" and row.category]
     if gains:
