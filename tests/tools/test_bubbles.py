@@ -83,6 +83,14 @@ def test_a_wait_outside_any_loop_is_not_told_to_prefetch(ask, tmp_path):
     assert ask("bubbles", bundle=folder).result.recommendations[0].rule == "loads_in_flight"
 
 
+def test_waits_inside_and_outside_a_loop_each_get_their_own_share(ask, tmp_path):
+    code = [GEMM[0], ("s_waitcnt vmcnt(0)", 10, 1000, 1000), *GEMM[2:]]
+    first, second, *_ = ask("bubbles", bundle=make.thread_trace(tmp_path, code)).result.recommendations
+    # Of 3,600 cycles: 2 × 1,000 before the loop, and 4 × 300 in it.
+    assert (first.rule, first.evidence.code_line, first.evidence.value) == ("loads_in_flight", 2, 55.56)
+    assert (second.rule, second.evidence.code_line, second.evidence.value) == ("prefetch", 6, 33.33)
+
+
 def test_saturated_bandwidth_overrules_prefetching(ask, gemm):
     traffic = {"TCC_EA0_RDREQ_128B_sum": 56250, "TCC_EA0_RDREQ_64B_sum": 0, "TCC_EA0_RDREQ_32B_sum": 0}
     traffic |= {"TCC_EA0_WRREQ_sum": 0, "TCC_EA0_WRREQ_64B_sum": 0}  # 7.2 MB in 1 µs, of 8 TB/s

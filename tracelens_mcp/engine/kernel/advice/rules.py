@@ -61,15 +61,25 @@ def _memory_waits(signals: Signals) -> Iterator[_Lead]:
         yield _Lead("fewer_bytes", counter=bandwidth, caveat="Bandwidth is the busiest unit here, but not saturated.")
     if not waiting:
         return
-    looping = _in_loop(signals, _costliest(signals, _Lead("", name)))
-    both = signals.share_where(name, waits_on_both)
-    caveat = f"{both:.0f} of these {share:.0f} points also wait on lgkmcnt." if both > _MINOR_PCT else ""
-    if looping is None:
-        caveat += " If the wait is in no loop, give each thread more elements instead."
-    yield _Lead("loads_in_flight" if looping is False else "prefetch", name, share, caveat=caveat.strip())
+    yield from _hiding(signals, name)
     # A low hit rate is a fault only where tiles share operands.
     if signals.uses_matrix_cores and memory.l2_hit_rate is not None and memory.l2_hit_rate < _POOR_L2_PCT:
         yield _Lead("locality", name, share, ("L2 hit rate, %", memory.l2_hit_rate))
+
+
+def _hiding(signals: Signals, name: str) -> Iterator[_Lead]:
+    """Only a wait in a loop has a next tile to prefetch. Every wave runs the first instruction once."""
+    share, both = signals.share(name), signals.share_where(name, waits_on_both)
+    caveat = f"{both:.0f} of the class's {share:.0f} points also wait on lgkmcnt." if both > _MINOR_PCT else ""
+    if not (once := signals.instructions[0].hit if signals.instructions else None):
+        caveat += " If the wait is in no loop, give each thread more elements instead."
+        yield _Lead("prefetch", name, share, caveat=caveat.strip())
+        return
+    repeated = {each.code_line for each in signals.instructions if (each.hit or 0) > once}
+    single = {each.code_line for each in signals.instructions} - repeated
+    for rule, among in (("prefetch", _on_lines(repeated)), ("loads_in_flight", _on_lines(single))):
+        if (part := signals.share_where(name, among)) > _MINOR_PCT:
+            yield _Lead(rule, name, part, among=among, caveat=caveat)
 
 
 def _coalescing(signals: Signals) -> Iterator[_Lead]:
@@ -181,12 +191,6 @@ _RULES = (_coalescing, _memory_waits, _memory_queue, _cache_limit, _lds_queue, _
 
 def _on_lines(lines: set[int]) -> Callable[[Instruction], bool]:
     return lambda instruction: instruction.code_line in lines
-
-
-def _in_loop(signals: Signals, instruction: Instruction | None) -> bool | None:
-    """Every wave runs the first instruction once. None where executions were not counted."""
-    once = signals.instructions[0].hit if instruction else None
-    return instruction.hit > once if once and instruction and instruction.hit else None
 
 
 def _costliest(signals: Signals, lead: _Lead) -> Instruction | None:
