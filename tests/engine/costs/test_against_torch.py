@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.engine.costs.calls import call, t
 from tracelens_mcp.engine.costs.model import OpCall
 from tracelens_mcp.engine.costs.registry import cost_of
 
@@ -104,6 +105,11 @@ def test_attention_forward_and_backward(torch, recorded):
         ("index", lambda torch, x: x[:, torch.tensor([0, 2])]),
         ("index_select", lambda torch, x: x.index_select(2, torch.tensor([0, 2]))),
         ("max_pool2d_with_indices", lambda torch, x: torch.nn.functional.max_pool2d(x, 3, 2, 1, 1, True, True)),
+        ("mul", lambda torch, x: x.float().sum() * 0.5),
+        ("glu", lambda torch, x: torch.nn.functional.glu(x, 2)),
+        ("polar", lambda torch, x: torch.polar(x.float(), x[0].float())),
+        ("reflection_pad2d", lambda torch, x: torch.nn.functional.pad(x, (1, 2, 3, 4), "reflect")),
+        ("grid_sampler_2d", lambda torch, x: torch.grid_sampler(x, x[:, :, :5, :2], 0, 0, False)),
         ("upsample_nearest2d", lambda torch, x: torch.nn.functional.interpolate(x, scale_factor=2)),
     ],
 )
@@ -116,19 +122,32 @@ def test_bytes_written_are_those_of_the_real_result(torch, recorded, op, functio
 
 
 def test_attention_slots_are_those_of_the_ops_schemas(torch):
-    from tracelens_mcp.engine.costs.attention import _SCHEMAS
+    from tracelens_mcp.engine.costs.attention import _FP8_SCHEMAS, _SCHEMAS
 
     expected = {
         "q": "query",
         "causal": "is_causal custom_mask_type",
         "bias": "attn_mask attn_bias bias",
-        "window": "window_size_left",
+        "window": "window_size_left window_size",
+        "used": "seqused_k seqlen_k",
         "offsets": "cum_seq_q cu_seqlens_q",
         "longest": "max_q max_seqlen_q",
     }
-    for name, slots in _SCHEMAS.items():
-        if name.startswith("aten::") and hasattr(torch.ops.aten, name[6:]):
-            arguments = getattr(torch.ops.aten, name[6:]).default._schema.arguments
-            for field, spellings in expected.items():
-                slot = getattr(slots, field)
-                assert slot is None or arguments[slot].name in spellings.split(), (name, field)
+    for overload, schemas in (("default", _SCHEMAS), ("quantized", _FP8_SCHEMAS)):
+        for name, slots in schemas.items():
+            if name.startswith("aten::") and (op := getattr(getattr(torch.ops.aten, name[6:], None), overload, None)):
+                for field, spellings in expected.items():
+                    slot = getattr(slots, field)
+                    assert slot is None or op._schema.arguments[slot].name in spellings.split(), (name, field)
+
+
+@pytest.mark.parametrize(
+    ("layer", "mode", "projection"), [("RNN", 1, 0), ("LSTM", 2, 0), ("LSTM", 2, 4), ("GRU", 3, 0)]
+)
+def test_recurrent_layers_multiply_each_token_by_each_weight(torch, layer, mode, projection):
+    module = getattr(torch.nn, layer)(6, 8, 3, bidirectional=True, **({"proj_size": projection} if projection else {}))
+    given = {"input": t(5, 3, 6), "mode": mode, "hidden_size": 8, "proj_size": projection, "num_layers": 3}
+    given["bidirectional"] = True
+    arguments = [given.get(argument.name) for argument in torch.ops.aten._cudnn_rnn.default._schema.arguments]
+    weights = sum(weight.numel() for weight in module.parameters() if weight.dim() == 2)
+    assert cost_of(call("aten::_cudnn_rnn", *arguments)).flops == 2 * 15 * weights

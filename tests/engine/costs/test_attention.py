@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.costs.calls import INT, cost, t, work
+from tests.engine.costs.calls import FP8, INT, cost, t, work
 from tracelens_mcp.engine.costs.attention import visible_pairs
 
 FLASH = "aten::_scaled_dot_product_flash_attention"
@@ -45,3 +45,26 @@ def test_packed_sequences_give_a_range():
 def test_an_unrecorded_mask_is_stated():
     x = t(1, 128, 4, 64)
     assert "not causal" in cost("aiter::_flash_attn_forward", x, x, x).assumptions[0]
+
+
+def test_a_window_on_both_sides_counts_without_a_causal_mask():
+    x = t(1, 1000, 1, 64)
+    counted = sum(abs(i - j) <= 50 for i in range(1000) for j in range(1000))
+    found = cost("flash_attn::_flash_attn_forward", x, x, x, 0.0, 0.125, False, 50, 50)
+    assert found.flops == pytest.approx(4 * 64 * counted, rel=0.001)
+
+
+def test_cudnn_packs_sequences_with_tokens_first():
+    x, offsets = t(400, 2, 64), t(5, dtype=INT)
+    found = cost("aten::_cudnn_attention_forward", x, x, x, None, offsets, offsets, 100, 100, True, 0.0, False)
+    assert found.flops == 4 * 2 * (4 * 100 * 100) * 64
+
+
+def test_the_fp8_overload_has_its_causal_flag_after_the_scales():
+    x = t(1, 4, 128, 64, dtype=FP8)
+    assert cost(FLASH, x, x, x, None, None, None, 0.0, True).flops == 2 * 4 * 128 * 128 * 64
+
+
+def test_a_cache_that_is_partly_filled_is_unmodelled():
+    cache = t(2, 4096, 4, 64)
+    assert cost("flash_attn_3::fwd", t(2, 1, 4, 64), cache, cache, *[None] * 8, t(2, dtype=INT)) is None

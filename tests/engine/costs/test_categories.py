@@ -11,6 +11,8 @@ from tracelens_mcp.engine.costs.categories import category_of, display_name, lib
         ("nvjet_tst_128x128_64x6_TNT", "gemm", "cuBLAS"),
         ("sm90_xmma_fprop_implicit_gemm_bf16", "conv_fwd", "cuDNN"),
         ("igemm_wrw_gtcx3_nhwc_bf16", "conv_bwd", "MIOpen"),
+        ("paged_attention_ll4mi_QKV<(vllm::Fp8KV)0, ck_tile::ComposedAttention<0u>>", "inferenceattention", "AITER"),
+        ("void paged_attention_ll4mi_QKV<(vllm::Fp8KV)0>", "inferenceattention", None),
         ("attn_fwd", "sdpa_fwd", "AOTriton"),
         ("void flash::flash_bwd_dq_dk_dv_loop_kernel<cutlass::bfloat16_t>", "sdpa_bwd", "FlashAttention"),
         ("kernel_unified_attention_2d", "inferenceattention", "Triton"),

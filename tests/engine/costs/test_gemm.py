@@ -53,7 +53,8 @@ def test_a_quantised_linear_layer_finds_its_weight_and_output():
 
 def test_grouped_products_multiply_each_row_once():
     offsets = t(4, dtype=INT)
-    assert work("aten::_grouped_mm", t(8, 32), t(4, 32, 16), offsets) == (8192, 2 * (256 + 4 * 512 + 128))
+    # Eight rows miss one of two groups once in 256 times.
+    assert work("aten::_grouped_mm", t(8, 32), t(2, 32, 16), offsets) == (8192, 2 * (256 + 128) + 2040)
     assert work("aten::_grouped_mm", t(8, 32), t(32, 16), offsets) == (8192, 2 * (256 + 512 + 4 * 128))
 
 
@@ -64,3 +65,35 @@ def test_factors_that_do_not_fit_are_unmodelled():
 def test_a_packed_weight_costs_its_stored_bytes_and_its_full_flops():
     found = cost("_C::gptq_marlin_gemm", t(8, 32), None, t(2, 32, dtype=INT), None, t(1, 16))
     assert (found.flops, found.bytes, found.math) == (8192, 512 + 256 + 32 + 256, "matrix_bf16")
+
+
+def test_a_decode_row_reads_one_of_many_experts():
+    assert cost("aten::_grouped_mm", t(1, 32), t(128, 32, 16), t(128, dtype=INT)).bytes == 2 * (32 + 512 + 16)
+
+
+def test_the_newer_scaled_grouped_product_has_its_own_slots():
+    scales = [t(64)], [1], [0], [t(2, 16)], [1], [0]
+    found = cost("aten::_scaled_grouped_mm_v2", t(64, 32, dtype=FP8), t(2, 32, 16, dtype=FP8), *scales, t(2), None, 6)
+    assert (found.flops, found.bytes) == (2 * 64 * 32 * 16, 2048 + 1024 + 4 * 1024)
+
+
+def test_a_result_type_before_beta_is_not_taken_for_it():
+    assert cost("aten::addmm", t(16), t(8, 32), t(32, 16), 6, 0, 1).bytes == 2 * (256 + 512) + 4 * 128
+
+
+def test_a_scaled_product_with_no_result_type_writes_fp8():
+    factors = t(8, 32, dtype=FP8), t(32, 16, dtype=FP8)
+    assert cost("aten::_scaled_mm", *factors, None, None, None, None, None, False).bytes == 256 + 512 + 128
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("_C::dsv3_fused_a_gemm", (t(8, 16), t(8, 32), t(32, 16))),
+        ("sgl_kernel::dsv3_router_gemm", (t(8, 16), t(8, 32), t(16, 32))),
+        ("_C::machete_mm", (t(8, 32), t(4, 16, dtype=INT), 1, None, t(1, 16))),
+        ("sgl_kernel::gptq_gemm", (t(8, 32), t(4, 16, dtype=INT), t(1, 2, dtype=INT), t(1, 16), t(32, dtype=INT))),
+    ],
+)
+def test_servers_own_products(name, arguments):
+    assert cost(name, *arguments).flops == 8192

@@ -1,4 +1,4 @@
-from tests.engine.costs.calls import FP32, call, cost, t
+from tests.engine.costs.calls import FP32, INT, call, cost, t
 from tracelens_mcp.engine.costs.categories import category_of
 
 # Two tokens choose two of four experts each: 4 · (1 − ½²) = 3 experts are read.
@@ -21,7 +21,7 @@ def test_the_two_stages_sum_to_the_fused_flops():
 def test_a_layer_without_weights_is_sized_from_its_buffers():
     nested = call("aten::empty", [2, 2], 3), call("aten::empty", [4, 128], 15), call("aten::empty", [4, 256], 15)
     found = cost("vllm::moe_forward", X, t(2, 4), nested=nested, kernels=("_matmul_ogs_bf16xbf16xmxfp4_swiglu",))
-    assert (found.flops, found.bytes, found.math) == (24 * MATRIX, 9 * MATRIX // 2 + 2048, "matrix_bf16")
+    assert (found.flops, found.bytes, found.math) == (24 * MATRIX, 9 * MATRIX * 17 // 32 + 2048, "matrix_bf16")
 
 
 def test_a_layer_whose_top_k_is_unknown_is_unmodelled():
@@ -32,3 +32,9 @@ def test_a_layers_kernels_are_told_apart():
     kernels = ("fused_moe_kernel", "_matmul_ogs_NNT", "moe_align_block_size_kernel", "scaled_fp8_quant_kernel")
     categories = [category_of(call("vllm::moe_forward"), kernel) for kernel in kernels]
     assert categories == ["moe_fused", "moe_unfused", "moe_aux", "moe_aux"]
+
+
+def test_under_expert_parallelism_a_gpu_has_its_share_of_the_tokens():
+    """Of 8 experts, 8 · (1 − ¾²) = 3.5 are in use, and half of them are here."""
+    found = cost("vllm::inplace_fused_experts", X, UP, DOWN, ROUTING, t(2, 2, dtype=INT), t(8, dtype=INT))
+    assert (found.flops, found.parameters["weight_bytes"]) == (2 * 2 * 3 * MATRIX, 2 * 1.75 * 3 * MATRIX)

@@ -23,3 +23,8 @@ def test_each_list_is_one_stream_in_or_out(name, lists, streams):
 
 def test_a_list_too_long_to_be_recorded_is_unmodelled():
     assert cost("aten::_foreach_add_", None, None, 1, kernels=KERNELS) is None
+
+
+def test_a_list_of_scalars_held_as_tensors_is_not_as_large_as_the_first():
+    found = cost("aten::_foreach_div_", [t(100), t(50)], [t(1), t(1)], kernels=("multi_tensor_apply_kernel<float>",))
+    assert found.bytes == 4 * (2 * 150 + 2)

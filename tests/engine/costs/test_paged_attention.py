@@ -1,3 +1,5 @@
+import pytest
+
 from tests.engine.costs.calls import BYTE, FP8, call, cost, t, work
 from tracelens_mcp.engine.costs.registry import depends_on_step, generic_cost
 
@@ -10,8 +12,41 @@ def test_the_step_gives_the_work_and_padding_does_not_count():
     assert work(*VLLM, context=STEP) == (4 * 8 * 64 * (250 + 300), 2 * 128 * (12 * 8 + 330 * 2))
 
 
-def test_a_window_caps_each_decode():
-    assert work(*VLLM, context={**STEP, "sliding_window": 50}) == (4 * 8 * 64 * 350, 2 * 128 * (12 * 8 + 130 * 2))
+def flash(name, *window, latent=None, **fields):
+    cache = t(99, 16, 2, 64)
+    return cost(name, t(16, 8, 64), cache, cache, None, None, latent, 0.125, False, True, *window, 0.0, **fields)
+
+
+@pytest.mark.parametrize("name", ["_vllm_fa2_C::varlen_fwd", "_vllm_fa3_C::fwd", "sgl_kernel::fwd"])
+def test_a_recorded_window_caps_what_each_token_sees(name):
+    """Each of 12 tokens sees 16 keys. The prefill's 10 tokens reach 25 keys between them."""
+    found = flash(name, 15, 0, context=STEP)
+    assert (found.flops, found.bytes) == (4 * 8 * 64 * 12 * 16, 2 * 128 * (12 * 8 + (25 + 2 * 16) * 2))
+    assert (found.parameters["window"], found.unrated) == (16, None)
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (4095, 0)])
+def test_no_window_or_a_wide_one_is_the_whole_context_whatever_the_times_suggest(window):
+    found = flash("_vllm_fa2_C::varlen_fwd", *window, context={**STEP, "windowed": True})
+    assert (found.flops, found.bytes, found.unrated) == (*work(*VLLM, context=STEP), None)
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        {"context": {**STEP, "windowed": True}},
+        {"context": STEP, "kernels": ("fmhaSm100aKernel_H64PagedKvSlidingOrChunkedCausalP16",)},
+    ],
+)
+def test_a_window_of_unknown_size_gives_a_floor_that_is_not_rated(sign):
+    found = cost(*VLLM, **sign)
+    assert (found.flops, found.bytes) == (4 * 8 * 64 * 12, 2 * 128 * 12 * (8 + 2))
+    assert "sliding window" in found.unrated
+
+
+def test_latent_attention_scores_a_second_query():
+    found = flash("_vllm_fa3_C::fwd", -1, -1, latent=t(16, 8, 64), context=STEP)
+    assert found.flops == 6 * 8 * 64 * 550
 
 
 def test_an_fp8_cache_halves_its_bytes():

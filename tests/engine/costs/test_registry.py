@@ -42,6 +42,20 @@ def test_the_environment_names_a_module_of_models(private_registry, tmp_path, mo
     assert work("mine::op") == (1, 2)
 
 
+def test_an_installed_package_names_a_module_of_models(private_registry, tmp_path, monkeypatch):
+    files = {
+        "packaged_costs.py": "from tracelens_mcp import Cost, register_cost_model\n"
+        "register_cost_model('packaged::op', lambda call, operands: Cost(3, 4, None, 'packaged'))\n",
+        "packaged_costs-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: packaged-costs\nVersion: 1\n",
+        "packaged_costs-1.dist-info/entry_points.txt": "[tracelens_mcp.cost_models]\nmine = packaged_costs\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert work("packaged::op") == (3, 4)
+
+
 def test_a_module_that_does_not_import_is_named(private_registry, monkeypatch):
     monkeypatch.setenv(registry.MODULES_VARIABLE, "no_such_cost_models")
     with pytest.raises(TraceLensError, match="no_such_cost_models"):

@@ -17,6 +17,7 @@ X, WEIGHT, SLOTS, CACHE = t(4, 10), t(10), t(4, dtype=LONG), t(9999, 16, 10, dty
         ("sgl_kernel::silu_and_mul", (X, t(4, 20)), 240),
         ("_C_cache_ops::reshape_and_cache_flash", (X, X, CACHE, CACHE, SLOTS), 160 + 32 + 80),
         ("_C::static_scaled_fp8_quant", (t(4, 10, dtype=FP8), X, t(dtype=FP32)), 124),
+        ("_C::scaled_fp4_quant", (X, t(dtype=FP32), True), 80 + 4 + 20),
     ],
 )
 def test_framework_ops_move_their_tokens_and_not_their_tables(name, arguments, moved):

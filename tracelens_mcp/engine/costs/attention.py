@@ -29,9 +29,10 @@ class _Schema(NamedTuple):
     causal: int
     backward: bool = False
     bias: int | None = None
-    window: int | None = None  # keys visible to the left
+    window: int | None = None  # keys visible to the left; those to the right follow
     offsets: int | None = None  # cumulative sequence lengths
     longest: int | None = None
+    used: int | None = None  # how many of each sequence's keys are filled: given for a cache
 
 
 _SDPA = "aten::_scaled_dot_product_"
@@ -44,17 +45,18 @@ _SCHEMAS = {
     f"{_SDPA}cudnn_attention": _Schema(0, "BHSD", 6, bias=3),
     f"{_SDPA}cudnn_attention_backward": _Schema(1, "BHSD", 14, True, bias=8),
     f"{_SDPA}fused_attention_overrideable": _Schema(0, "BHSD", 5, bias=3),
-    "aten::_cudnn_attention_forward": _Schema(0, "BHSD", 10, bias=3),
-    "aten::_cudnn_attention_backward": _Schema(1, "BHSD", 14, True, bias=8),
-    "aten::_flash_attention_forward": _Schema(0, "BSHD", 8, window=11, offsets=3, longest=5),
+    f"{_SDPA}fused_attention_overrideable_backward": _Schema(1, "BHSD", 13, True, bias=4),
+    "aten::_cudnn_attention_forward": _Schema(0, "BHSD", 10, bias=3, offsets=4, longest=6),
+    "aten::_cudnn_attention_backward": _Schema(1, "BHSD", 14, True, bias=8, offsets=9, longest=11),
+    "aten::_flash_attention_forward": _Schema(0, "BSHD", 8, window=11, offsets=3, longest=5, used=13),
     "aten::_flash_attention_backward": _Schema(1, "BSHD", 11, True, window=15, offsets=6, longest=8),
-    "aten::_efficient_attention_forward": _Schema(0, "BSHD", 9, bias=3, offsets=4, longest=6),
-    "aten::_efficient_attention_backward": _Schema(1, "BSHD", 14, True, bias=4, offsets=6, longest=8),
+    "aten::_efficient_attention_forward": _Schema(0, "BSHD", 9, bias=3, window=13, offsets=4, longest=6, used=12),
+    "aten::_efficient_attention_backward": _Schema(1, "BSHD", 14, True, bias=4, window=18, offsets=6, longest=8),
     "flash_attn::_flash_attn_forward": _Schema(0, "BSHD", 5, window=6),
     "flash_attn::_flash_attn_backward": _Schema(1, "BSHD", 11, True, window=12),
     "flash_attn::_flash_attn_varlen_forward": _Schema(0, "BSHD", 9, window=10, offsets=3, longest=5),
     "flash_attn::_flash_attn_varlen_backward": _Schema(1, "BSHD", 15, True, window=16, offsets=9, longest=11),
-    "flash_attn_3::fwd": _Schema(0, "BSHD", 24, window=25, offsets=7, longest=12),
+    "flash_attn_3::fwd": _Schema(0, "BSHD", 24, window=25, offsets=7, longest=12, used=11),
     "flash_attn_3::bwd": _Schema(1, "BSHD", 16, True, window=17, offsets=9, longest=13),
     "aiter::mha_fwd": _Schema(0, "BSHD", 5, window=6),
     "aiter::fmha_v3_fwd": _Schema(0, "BSHD", 5, window=6),
@@ -63,6 +65,11 @@ _SCHEMAS = {
     "aiter::mha_bwd": _Schema(1, "BSHD", 8, True, window=9),
     "aiter::fmha_v3_bwd": _Schema(1, "BSHD", 8, True, window=9),
     "aiter::_flash_attn_backward": _Schema(1, "BSHD", 12, True, window=13),
+}
+# The overloads for FP8 inputs, which have three scales among the arguments.
+_FP8_SCHEMAS = {
+    f"{_SDPA}flash_attention": _Schema(0, "BHSD", 7),
+    "aten::_flash_attention_forward": _Schema(0, "BSHD", 8, window=14, offsets=3, longest=5, used=16),
 }
 _MASK_TYPE_OPS = ("aten::_efficient_attention_forward", "aten::_efficient_attention_backward")
 
@@ -94,15 +101,23 @@ def attention_cost(
     return Cost(flops, read + written, matrix_math(dtype, kernels), "attention", parameters)
 
 
-def visible_pairs(sq: float, sk: float, *, causal: bool, top_left: bool = False, window: int | None = None) -> float:
-    """The area that the mask leaves. A square causal mask leaves half, as FlashAttention counts it."""
-    if not causal:
-        return sq * sk
-    side = min(sq, sk)
-    area = sq * side - side * side / 2 if top_left else side * sk - side * side / 2
-    if window is not None and window < sk:
-        area -= visible_pairs(max(sq - window, 0) if top_left else sq, sk - window, causal=True, top_left=top_left)
-    return area
+def visible_pairs(
+    sq: float, sk: float, *, causal: bool, top_left: bool = False, window: int | None = None, ahead: int | None = None
+) -> float:
+    """The area that the mask leaves. A square causal mask leaves half, as FlashAttention counts it.
+
+    A query sees `window` keys up to its own, and `ahead` after it.
+    """
+
+    def ramp(length: float) -> float:
+        inside = min(max(length, 0), sk)
+        return inside * inside / 2 + sk * max(length - sk, 0)
+
+    def left_of(diagonal: float) -> float:
+        return ramp(sq + diagonal) - ramp(diagonal)
+
+    own, ahead = 0 if top_left else sk - sq, 0 if causal else ahead
+    return (sq * sk if ahead is None else left_of(own + ahead)) - (0 if window is None else left_of(own - window))
 
 
 def _category(call: OpCall, kernel: str) -> str:
@@ -111,16 +126,17 @@ def _category(call: OpCall, kernel: str) -> str:
 
 @cost_model(*_SCHEMAS, category=_category)
 def attention(call: OpCall, operands: Operands) -> Cost:
-    schema = _SCHEMAS[call.name]
+    schema = (operands.at(0).dtype == "fp8" and _FP8_SCHEMAS.get(call.name)) or _SCHEMAS[call.name]
+    if schema.used and operands.at(schema.used).is_tensor:
+        raise UnreadableError  # K and V are a cache, whose shape does not say how full it is
     q, k, v = (operands.tensor(schema.q + offset) for offset in range(3))
-    shape = _shape(q, k, v, schema.layout)
-    causal, top_left = _mask(call, operands, schema)
-    window = operands.integer(schema.window) if schema.window else None
-    window = window + 1 if window is not None and window >= 0 else None
     offsets = operands.at(schema.offsets).numel if schema.offsets else 1
+    shape = _shape(q, k, v, "BSHD" if offsets > 1 else schema.layout)
+    causal, top_left = _mask(call, operands, schema)
+    window, ahead = _window(call, operands, schema)
     sequences = max(offsets - 1, 1) if shape.B == 1 else 1
     sq, sk = shape.Sq / sequences, shape.Sk / sequences
-    pairs = sequences * visible_pairs(sq, sk, causal=bool(causal), top_left=top_left, window=window)
+    pairs = sequences * visible_pairs(sq, sk, causal=bool(causal), top_left=top_left, window=window, ahead=ahead)
     cost = attention_cost(
         shape,
         q.type,
@@ -154,6 +170,16 @@ def _mask(call: OpCall, operands: Operands, schema: _Schema) -> tuple[bool | Non
         mask_type = operands.integer(schema.causal)
         return None if mask_type is None else mask_type != 0, mask_type == 1
     return operands.flag(schema.causal), schema.layout == "BHSD" and "flash" not in call.name
+
+
+def _window(call: OpCall, operands: Operands, schema: _Schema) -> tuple[int | None, int | None]:
+    """The keys that a query sees up to its own, and after it. None is all."""
+    if schema.window is None:
+        return None, None
+    left, right = operands.integer(schema.window), operands.integer(schema.window + 1)
+    if call.name in _MASK_TYPE_OPS:
+        return left or None, None
+    return left + 1 if left is not None and left >= 0 else None, right if right is not None and right >= 0 else None
 
 
 def _variable_length(cost: Cost, sequences: int, longest: int | None) -> Cost:

@@ -33,6 +33,11 @@ def broadcast(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
     return tuple(reversed(result))
 
 
+def groups_hit(groups: int, tokens: int, each: int = 1) -> float:
+    """How many groups get a token on average, if every token picks `each` of them at random."""
+    return groups * (1 - (1 - each / groups) ** tokens)
+
+
 def streaming_cost(
     model: str, dtype: str, flops: int, read: int, written: int, *assumptions: str, **parameters: Any
 ) -> Cost:

@@ -16,6 +16,7 @@ _DISPLAY_STEMS = {
     "moe": "MoE",
     "rope": "RoPE",
     "ssm": "SSM",
+    "rnn": "RNN",
     "crossentropy": "CrossEntropy",
     "groupquant": "GroupQuant",
     "customcollective": "CustomCollective",

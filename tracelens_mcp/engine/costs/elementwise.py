@@ -19,8 +19,9 @@ _BINARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_s
     copysign div floor_divide fmax fmin fmod hypot logaddexp maximum minimum mul pow remainder rsub sub true_divide
     xlogy __and __or __xor __lshift __rshift _prelu_kernel gelu_backward hardsigmoid_backward hardswish_backward
     hardtanh_backward leaky_relu_backward logit_backward mish_backward native_dropout_backward sigmoid_backward
+    hardshrink_backward heaviside logaddexp2 nextafter softshrink_backward
     silu_backward softplus_backward tanh_backward threshold_backward"""
-_TERNARY = "addcdiv addcmul clamp clip lerp masked_fill where"
+_TERNARY = "addcdiv addcmul clamp clip lerp log_sigmoid_backward masked_fill where"
 
 # How many leading slots are inputs. A tensor after them is `out=`.
 _INPUT_SLOTS = {
@@ -40,7 +41,7 @@ def _spellings(name: str) -> list[str]:
 def result_dtype(inputs: list[Operand]) -> str:
     """A 0-d operand, which is how a Python number is recorded, does not widen the result."""
     sized = [operand.type for operand in inputs if operand.dims]
-    dtype = promote(sized or [operand.type for operand in inputs])
+    dtype = promote(sized) if sized else inputs[0].type
     if dtype not in FLOATS and not dtype.startswith("complex") and any(each.dtype in FLOATS for each in inputs):
         return "fp32"
     return dtype
@@ -83,6 +84,24 @@ def arange(call: OpCall, operands: Operands) -> Cost:
         raise UnreadableError
     dtype, elements = operands.tensor(3).type, int(-((start - end) // step))
     return streaming_cost("fill", dtype, 0, 0, bytes_of(elements, dtype), elements=elements)
+
+
+@cost_model(*aten("polar complex"), category="elementwise")
+def to_complex(call: OpCall, operands: Operands) -> Cost:
+    a, b = operands.tensor(0), operands.tensor(1)
+    elements = prod(broadcast((a.dims, b.dims)))
+    written = bytes_of(2 * elements, a.type)
+    return streaming_cost("elementwise", a.type, elements, a.bytes + b.bytes, written, elements=elements)
+
+
+@cost_model(*aten("glu glu_backward"), category="elementwise")
+def gated_linear_unit(call: OpCall, operands: Operands) -> Cost:
+    """One half of the input gates the other."""
+    backward = call.name.endswith("backward")
+    x = operands.tensor(int(backward))
+    elements = x.numel if backward else x.numel // 2
+    read, written = total_bytes(operands[: 1 + backward]), bytes_of(elements, x.type)
+    return streaming_cost("elementwise", x.type, elements, read, written, elements=elements)
 
 
 @cost_model(*aten("native_dropout _fused_dropout"), category="elementwise")

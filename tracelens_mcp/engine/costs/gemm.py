@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from tracelens_mcp.engine.costs.build import aten, broadcast, total_bytes
+from tracelens_mcp.engine.costs.build import aten, broadcast, groups_hit, total_bytes
 from tracelens_mcp.engine.costs.ceilings import matrix_math
 from tracelens_mcp.engine.costs.dtypes import FLOATS, SIZES, bytes_of, dtype_of_code
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import NOTHING, Operand, Operands, UnreadableError
 from tracelens_mcp.engine.costs.registry import cost_model
 
+# The slots of the groups' offsets and of the result's type.
+_GROUPED = {"aten::_grouped_mm": (2, 4), "aten::_scaled_grouped_mm": (4, 7), "aten::_scaled_grouped_mm_v2": (8, 10)}
 _PACKED = ("fp4x2", "uint8")  # as a GEMM's activations, bytes hold two FP4 values
 _ASSUMED_OUTPUT = "The output's type is not recorded: taken as bf16."
 
@@ -82,9 +84,11 @@ def product(call: OpCall, operands: Operands) -> Cost:
 
 @cost_model(*aten("addmm addmm_ baddbmm baddbmm_ addmv addmv_ _addmm_activation"), category="gemm")
 def product_with_bias(call: OpCall, operands: Operands) -> Cost:
-    ignored = operands.at(3).value == 0  # beta
-    bias = NOTHING if ignored else operands.at(0)
-    return gemm_cost(operands.tensor(1), operands.tensor(2), call.kernels, bias=bias)
+    # One overload has the result's type before beta and alpha.
+    typed = operands.at(5).value is not None and operands.flag(5) is None
+    bias = NOTHING if operands.at(3 + typed).value == 0 else operands.at(0)
+    out_dtype = dtype_of_code(operands.integer(3)) if typed else None
+    return gemm_cost(operands.tensor(1), operands.tensor(2), call.kernels, bias=bias, out_dtype=out_dtype)
 
 
 @cost_model(
@@ -106,12 +110,14 @@ def skinny_linear(call: OpCall, operands: Operands) -> Cost:
 
 @cost_model("aten::_scaled_mm", category="gemm")
 def scaled_product(call: OpCall, operands: Operands) -> Cost:
+    """Where scalars were recorded and no type is among them, the result has that of the first factor."""
+    default = "fp8" if operands.flag(7) is not None and operands.at(0).dtype == "fp8" else None
     return gemm_cost(
         operands.tensor(0),
         operands.tensor(1),
         call.kernels,
         bias=operands.at(4),
-        out_dtype=dtype_of_code(operands.integer(6)),
+        out_dtype=dtype_of_code(operands.integer(6)) or operands.at(8).dtype or default,
         extra_bytes=total_bytes(operands[2:4]),
     )
 
@@ -125,7 +131,7 @@ def block_scaled_product(call: OpCall, operands: Operands) -> Cost:
 
 @cost_model(
     *aten("_weight_int4pack_mm _weight_int8pack_mm"),
-    *("_C::gptq_marlin_gemm", "_C::marlin_gemm", "_C::awq_gemm"),
+    pattern=r"(_C|sgl_kernel)::((gptq_)?marlin_gemm|(awq|gptq|allspark_w8a16)_gemm|machete_mm)",
     category="gemm",
 )
 def weight_only_quantised(call: OpCall, operands: Operands) -> Cost:
@@ -140,14 +146,14 @@ def weight_only_quantised(call: OpCall, operands: Operands) -> Cost:
     return replace(cost, parameters={**cost.parameters, "weight_bytes": weight.bytes, "transposes": None})
 
 
-@cost_model("_C::cutlass_scaled_mm", "_C::cutlass_scaled_mm_azp", category="gemm")
-def scaled_product_into(call: OpCall, operands: Operands) -> Cost:
+@cost_model(pattern=r"(_C|sgl_kernel)::(cutlass_scaled_mm(_azp)?|dsv3_fused_a_gemm)", category="gemm")
+def product_into(call: OpCall, operands: Operands) -> Cost:
     out, a, b, *scales = operands.tensors
     return gemm_cost(a, b, call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(scales))
 
 
-@cost_model("_C::cutlass_scaled_fp4_mm", category="gemm")
-def fp4_linear_into(call: OpCall, operands: Operands) -> Cost:
+@cost_model(pattern=r"(_C|_moe_C|sgl_kernel)::(cutlass_scaled_fp4_mm|(dsv3|fp32)_router_gemm)", category="gemm")
+def linear_into(call: OpCall, operands: Operands) -> Cost:
     out, x, weight, *scales = operands.tensors
     return gemm_cost(x, _transposed(weight), call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(scales))
 
@@ -170,19 +176,18 @@ def quantised_linear(call: OpCall, operands: Operands) -> Cost:
     return gemm_cost(x, weight, call.kernels, out_dtype=out.dtype, extra_bytes=total_bytes(others) - out.bytes)
 
 
-@cost_model(*aten("_grouped_mm _scaled_grouped_mm"), category="groupedgemm_fwd")
+@cost_model(*_GROUPED, category="groupedgemm_fwd")
 def grouped_product(call: OpCall, operands: Operands) -> Cost:
     """A 2-D operand is split among the groups, so each of its rows or columns is multiplied once."""
-    a, b = operands.tensor(0), operands.tensor(1)
-    scaled = "scaled" in call.name
-    out_dtype = dtype_of_code(operands.integer(7 if scaled else 4))
-    ranks = (len(a.dims), len(b.dims))
+    a, b, (offsets, result) = operands.tensor(0), operands.tensor(1), _GROUPED[call.name]
+    out_dtype, ranks = dtype_of_code(operands.integer(result)), (len(a.dims), len(b.dims))
     if ranks == (3, 3):
         return replace(gemm_cost(a, b, call.kernels, out_dtype=out_dtype), model="grouped_gemm")
     one = gemm_cost(Operand(a.dims[-2:], a.dtype), Operand(b.dims[-2:], b.dtype), call.kernels, out_dtype=out_dtype)
-    groups = operands.tensor(4 if scaled else 2).numel if ranks == (2, 2) else (a if ranks[0] == 3 else b).dims[0]
-    read = a.bytes + b.bytes + (total_bytes(operands[2:4]) if scaled else 0)
+    groups = operands.tensor(offsets).numel if ranks == (2, 2) else (a if ranks[0] == 3 else b).dims[0]
+    weights = round(b.bytes / groups * groups_hit(groups, a.dims[0])) if ranks == (2, 3) else b.bytes
+    read = a.bytes + weights + total_bytes(operands[2:offsets])
     written = one.parameters["output_bytes"] * (groups if ranks == (2, 2) else 1)
-    parameters = {**one.parameters, "G": groups, "input_bytes": read, "output_bytes": written, "weight_bytes": b.bytes}
-    assumptions = (*one.assumptions, "Every row belongs to a group, and no group is empty.")
+    parameters = {**one.parameters, "G": groups, "input_bytes": read, "output_bytes": written, "weight_bytes": weights}
+    assumptions = (*one.assumptions, "Rows are taken to fall evenly on the groups; an empty group reads no weights.")
     return Cost(one.flops, read + written, one.math, "grouped_gemm", parameters, assumptions)

@@ -1,5 +1,6 @@
 """Copies, concatenation, gathers, scatters and embeddings. They pay for what they touch, never the whole table."""
 
+from itertools import zip_longest
 from math import prod
 
 from tracelens_mcp.engine.costs.build import aten, streaming_cost
@@ -33,6 +34,19 @@ def copy(call: OpCall, operands: Operands) -> Cost:
 def rearrange(call: OpCall, operands: Operands) -> Cost:
     x = operands.tensor(0)
     return streaming_cost("copy", x.type, 0, x.bytes, bytes_of(x.numel, x.type), elements=x.numel)
+
+
+@cost_model(pattern=r"aten::(reflection|replication)_pad[123]d(_backward)?", category="elementwise")
+def pad(call: OpCall, operands: Operands) -> Cost:
+    x = operands.tensor(0)
+    if call.name.endswith("backward"):
+        elements = operands.tensor(1).numel
+    elif sides := operands.integers(1):  # two for each dimension, the last dimension first
+        added = [before + after for before, after in zip(sides[::2], sides[1::2], strict=True)]
+        elements = prod(size + extra for size, extra in zip_longest(reversed(x.dims), added, fillvalue=0))
+    else:
+        raise UnreadableError
+    return streaming_cost("copy", x.type, 0, x.bytes, bytes_of(elements, x.type), elements=elements)
 
 
 @cost_model(*aten("cat _cat"), category="elementwise")

@@ -1,11 +1,13 @@
 """Triton kernels that torch.compile generates. Their op lists inputs and outputs alike, then the loop sizes."""
 
-from itertools import permutations
+import re
+from itertools import accumulate, permutations
 from math import prod
+from operator import mul
 
 from tracelens_mcp.engine.costs.build import total_bytes
 from tracelens_mcp.engine.costs.ceilings import vector_math
-from tracelens_mcp.engine.costs.dtypes import bytes_of
+from tracelens_mcp.engine.costs.dtypes import FLOATS, bytes_of
 from tracelens_mcp.engine.costs.gemm import gemm_cost
 from tracelens_mcp.engine.costs.model import Cost, OpCall
 from tracelens_mcp.engine.costs.operands import Operand, Operands
@@ -13,7 +15,13 @@ from tracelens_mcp.engine.costs.registry import cost_model
 
 _PART_USED = 8  # a tensor this many times the loop's size is sliced or indexed, not streamed
 _MAX_TEMPLATE_TENSORS = 8
-_MOVED_ONCE = "Each tensor counts once, so a buffer updated in place moves more than this."
+_COMPUTES = re.compile(r"relu|gelu|silu|sigmoid|tanh|hardswish|norm|softmax")
+_FILLS_OR_SCATTERS = re.compile(r"(embedding_dense|nll_loss|pool\w*)_backward|scatter|index_(put|add)|zeros|full")
+_IN_PLACE = "The first tensor is counted as read and written: the others cannot be the result."
+_MAYBE_IN_PLACE = (
+    "Each tensor counts once; one updated in place would move twice. Compile with TORCHINDUCTOR_BENCHMARK_KERNEL=1 "
+    "and the trace holds Inductor's own count."
+)
 
 
 @cost_model(pattern=r"triton_(poi|red|per|for|spl|mix)_\w+", category="triton")
@@ -21,27 +29,44 @@ def fused_loop(call: OpCall, operands: Operands) -> Cost | None:
     tensors = operands.tensors
     if not tensors:
         return None
-    points = _loop_size(call, operands)
-    touched = [_touched(tensor, tensors, points) for tensor in tensors]
+    extents = _extents(call, operands)
+    # Other scalars may be among them. Too large a product only makes `_touched` count a tensor whole.
+    points = prod(extents[-3:]) if extents else None
+    touched = [_touched(call, tensor, tensors, points) for tensor in tensors]
     moved = sum(bytes_of(count, tensor.type) for count, tensor in zip(touched, tensors, strict=True))
+    assumptions: tuple[str, ...] = ()
+    if type(stated := call.args.get("kernel_num_gb")) is float and stated > 0:
+        moved = round(stated * 1e9)
+    elif tensors[0].numel in accumulate(reversed(extents), mul):
+        in_place = _is_in_place(call.name, tensors, extents[-1])
+        moved, assumptions = moved + in_place * tensors[0].bytes, (_IN_PLACE if in_place else _MAYBE_IN_PLACE,)
     elements = max(touched)
-    dtype = tensors[touched.index(elements)].type
-    parameters = {"elements": elements, "tensors": len(tensors), "dtype": dtype}
-    return Cost(elements, moved, vector_math("fp32"), "triton", parameters, (_MOVED_ONCE,))
+    parameters = {"elements": elements, "tensors": len(tensors), "dtype": tensors[touched.index(elements)].type}
+    return Cost(elements, moved, vector_math("fp32"), "triton", parameters, assumptions)
 
 
-def _loop_size(call: OpCall, operands: Operands) -> int | None:
+def _extents(call: OpCall, operands: Operands) -> list[int]:
     """The trailing scalars are the loop's extents: one or more if pointwise, two or more with a reduction."""
     scalars = [operands.integer(slot) for slot in range(len(operands)) if not operands[slot].is_tensor]
-    sizes = [size for size in scalars if size]
-    if not sizes or None in scalars:
-        return None
-    # Other scalars may be among them. Too large a product only makes `_touched` count a tensor whole.
-    return prod(sizes[-3:]) if call.name[7:10] != "for" else None
+    return [] if None in scalars or call.name[7:10] == "for" else [size for size in scalars if size]
 
 
-def _touched(tensor: Operand, tensors: list[Operand], points: int | None) -> int:
-    if points and tensor.stored > _PART_USED * points:
+def _is_in_place(name: str, tensors: list[Operand], innermost: int) -> bool:
+    """Of a first tensor as large as the loop. Those updated in place come first, then inputs, then results."""
+    first, last, reduces = tensors[0], tensors[-1], name[7:10] in ("red", "per")
+    if name[7:10] not in ("poi", "red", "per") or first.dtype not in FLOATS or _FILLS_OR_SCATTERS.search(name):
+        return False
+    if len(tensors) == 1:
+        return reduces or _COMPUTES.search(name) is not None
+    if last.numel != first.numel:  # a bias or a scale, unless it has a value for each reduced row
+        return last.numel < first.numel and not (reduces and last.numel * innermost % first.numel == 0)
+    # A GEMM's flat result is an input: a new buffer would have the shape that the model gave it.
+    flat = len(last.dims) == 2 < len(first.dims) and (last.dims[-1], last.dtype) == (first.dims[-1], first.dtype)
+    return flat and not reduces and "norm" not in name and "clone" not in name
+
+
+def _touched(call: OpCall, tensor: Operand, tensors: list[Operand], points: int | None) -> int:
+    if points and tensor.stored > (1 if "embedding" in call.name else _PART_USED) * points:
         return points
     if len(tensor.dims) == 2:  # an embedding table, if there are indices and a result with a row for each
         counts = {other.numel for other in tensors if other.dtype in ("int32", "int64") and other.dims}
@@ -50,6 +75,11 @@ def _touched(tensor: Operand, tensors: list[Operand], points: int | None) -> int
             if same_rows and prod(other.dims[:-1]) in counts and other.numel * _PART_USED < tensor.numel:
                 return other.numel
     return tensor.stored
+
+
+@cost_model(pattern=r"triton_(tem|flex)_\w+")
+def other_template(call: OpCall, operands: Operands) -> None:
+    """FlexAttention's work depends on a mask that is not recorded. Declining keeps the bytes-only model off."""
 
 
 @cost_model(pattern=r"triton_tem_fused\w*_(add|b|badd)?mm(_\w+)?", category="gemm")

@@ -11,7 +11,7 @@ _LIBRARY_RULES = (
     ("rocBLAS", r"rocblas"),
     ("RCCL", r"rccl"),
     ("NCCL", r"nccl"),
-    ("AITER", r"aiter"),
+    ("AITER", r"aiter|paged_attention_ll4mi\w*<.*ck_tile::composedattention"),
     ("CK", r"^(void )?(\w+<)?ck(_tile)?::|^_zn(2ck|7ck_tile)|^ck_"),
     ("MIOpen", r"miopen|^igemm_|^naive_conv|^batched_transpose|^subtensorop|^(im2d2col|col2im)"),
     ("AOTriton", r"^attn_fwd|^bwd_(kernel_(dk_dv|dq|fuse)|preprocess)"),
@@ -22,7 +22,8 @@ _LIBRARY_RULES = (
     ("cuBLAS", r"cublas|nvjet|xmma_gemm|^(ampere|volta|turing|hopper)_\w*gemm|gemv2[nt]|gemvx|gemmk1|splitkreduce"),
     ("ATen", r"at::native|at::cuda|^_zn2at|softmax_warp_"),
     ("Transformer Engine", r"transformer_engine"),
-    ("vLLM", r"vllm::|^_zn4vllm|wvsplitk"),
+    # Kernels derived from vLLM's keep its types among their template arguments.
+    ("vLLM", r"^(void )?(cutlass::\w+<)?vllm::|^_zn4vllm|wvsplitk"),
     ("SGLang", r"sgl_|sglang"),
     ("FBGEMM", r"fbgemm|split_embedding"),
     ("DeepGEMM", r"deep_gemm"),

@@ -36,3 +36,5 @@ class Cost:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """The sizes behind the figures, such as M, N and K."""
     assumptions: tuple[str, ...] = ()
+    unrated: str | None = None
+    """Why no rate, efficiency or saving follows from these figures, where the op cannot come near them."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from tracelens_mcp.engine.costs.build import streaming_cost
+from tracelens_mcp.engine.costs.build import groups_hit, streaming_cost
 from tracelens_mcp.engine.costs.ceilings import matrix_math
 from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of, dtype_of_code
 from tracelens_mcp.engine.costs.model import Cost, OpCall
@@ -18,6 +18,7 @@ _FP4_KERNEL = re.compile(r"fp4|e2m1", re.I)
 _FP8_KERNEL = re.compile(r"fp8|e4m3", re.I)
 _MIN_EXPERT_WIDTH = 64
 _MAX_TOP_K = 32
+_FP4_BLOCK = 32  # weights for each one-byte scale, in MXFP4
 
 
 class MoeShape(NamedTuple):
@@ -27,27 +28,31 @@ class MoeShape(NamedTuple):
     experts: int
     top_k: int
     gated: bool = True
+    shards: int = 1
+    """With expert parallelism, how many GPUs hold `experts` each."""
 
 
 def moe_cost(
     shape: MoeShape, dtype: str, weight_dtype: str, *assumptions: str, stage: int | None = None, math: str | None = None
 ) -> Cost:
     """The expert GEMMs. `stage` 1 is the up projection alone, and 2 the down projection."""
-    if not 0 < shape.top_k <= shape.experts:
+    if not 0 < shape.top_k <= shape.experts * shape.shards:
         raise UnreadableError
     matrices = {None: 2 + shape.gated, 1: 1 + shape.gated, 2: 1}[stage]
-    active = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** shape.tokens)
+    active = groups_hit(shape.experts * shape.shards, shape.tokens, shape.top_k) / shape.shards
+    rows = shape.tokens * shape.top_k / shape.shards
     per_expert = matrices * shape.hidden * shape.intermediate
-    weights = bytes_of(active * per_expert, weight_dtype)
+    scales = round(active * per_expert / _FP4_BLOCK) if weight_dtype == "fp4" else 0
+    weights = bytes_of(active * per_expert, weight_dtype) + scales
     outer = bytes_of(shape.tokens * shape.hidden, dtype)
-    inner = bytes_of(shape.tokens * shape.top_k * shape.intermediate, dtype)
+    inner = bytes_of(rows * shape.intermediate, dtype)
     read, written = weights + (inner if stage == 2 else outer), inner if stage == 1 else outer
     parameters = {
         **shape._asdict(),
         **{"active_experts": round(active, 2), "dtype": dtype, "weight_dtype": weight_dtype},
         **{"weight_bytes": weights, "input_bytes": read, "output_bytes": written},
     }
-    flops = 2 * shape.tokens * shape.top_k * per_expert
+    flops = round(2 * rows * per_expert)
     return Cost(flops, read + written, math or matrix_math(dtype), "moe", parameters, (_EVEN_ROUTING, *assumptions))
 
 
@@ -91,8 +96,17 @@ def experts_with_weights(call: OpCall, operands: Operands) -> Cost:
     if up.dims[1] not in (intermediate, 2 * intermediate):
         raise UnreadableError
     top_k = x.dims[1] if stage == 2 and len(x.dims) == 3 else _top_k(operands, tokens)
-    shape = MoeShape(tokens, hidden, intermediate, experts, top_k, gated=up.dims[1] == 2 * intermediate)
+    gated = up.dims[1] == 2 * intermediate
+    shape = MoeShape(tokens, hidden, intermediate, experts, top_k, gated, _shards(call, tensors, experts))
     return moe_cost(shape, x.type, weight_dtype, stage=stage, math=_math(call, x, weight_dtype))
+
+
+def _shards(call: OpCall, tensors: list[Operand], experts: int) -> int:
+    """Under expert parallelism a map with an entry for each of the model's experts is passed."""
+    if call.name.startswith(("aiter::fmoe", "aiter::ck_moe")):
+        return 1  # their lists of whole numbers are the sorted tokens
+    maps = (tensor.numel for tensor in tensors if len(tensor.dims) == 1 and tensor.dtype == "int32")
+    return max(next(maps, 0) // experts, 1)
 
 
 def _top_k(operands: Operands, tokens: int) -> int:
@@ -123,7 +137,10 @@ def expert_layer(call: OpCall, operands: Operands) -> Cost | None:
     source = "taken to equal the hidden size" if intermediate == hidden else "read from the layer's work buffers"
     names = " ".join(call.kernels)
     weight_dtype = "fp4" if _FP4_KERNEL.search(names) else "fp8" if _FP8_KERNEL.search(names) else x.type
-    assumption = f"Weights are not recorded: gated experts of width {intermediate} ({source}), in {weight_dtype}."
+    assumption = (
+        f"Weights are not recorded: gated experts of width {intermediate} ({source}), in {weight_dtype}, all "
+        f"{experts} on this GPU."
+    )
     shape = MoeShape(tokens, hidden, intermediate, experts, top_k)
     return moe_cost(shape, x.type, weight_dtype, assumption, math=_math(call, x, weight_dtype))
 
@@ -154,7 +171,8 @@ def _buffers(call: OpCall) -> Iterator[tuple[tuple[int, ...], str]]:
 
 @cost_model(
     *("TopK", "SortTokens"),
-    pattern=r"(_moe_C|aiter|sgl_kernel)::(topk_softmax|\w*grouped_topk|moe_(sum|sorting\w*|align_block_size))",
+    pattern=r"(_moe_C|aiter|sgl_kernel)::"
+    r"(topk_(softmax|sigmoid)|\w*grouped_topk|moe_(sum\w*|sorting\w*|align_block_size|fused_gate))",
     category="moe_aux",
 )
 def routing(call: OpCall, operands: Operands) -> Cost | None:

@@ -46,10 +46,10 @@ def optimizer_step(call: OpCall, operands: Operands) -> Cost:
 def foreach(call: OpCall, operands: Operands) -> Cost:
     name = base_name(call.name)
     elements, dtype, assumed = _first_list(call, operands)
-    lists = call.args["Input type"].count("TensorList") - (name in _OVERWRITE)
+    slots = [slot for slot, kind in enumerate(call.args["Input type"]) if kind == "TensorList"][name in _OVERWRITE :]
     if name == "_foreach_addcmul":
-        lists, assumed = lists - 1, (*assumed, "The two factors are taken to be one list, as in Adam and RMSprop.")
-    read = bytes_of(lists * elements, dtype)
+        slots, assumed = slots[:2], (*assumed, "The two factors are taken to be one list, as in Adam and RMSprop.")
+    read = bytes_of(sum(_elements(operands, slot) or elements for slot in slots), dtype)
     written = 0 if name in _ONLY_READ else bytes_of(elements, dtype)
     flops = 0 if name in _OVERWRITE else elements
     return streaming_cost("foreach", dtype, flops, read, written, *assumed, elements=elements)

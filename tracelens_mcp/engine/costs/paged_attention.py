@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tracelens_mcp.engine.costs.attention import visible_pairs
 from tracelens_mcp.engine.costs.ceilings import matrix_math
 from tracelens_mcp.engine.costs.dtypes import SIZES, bytes_of
 from tracelens_mcp.engine.costs.model import Cost, OpCall
@@ -15,7 +16,15 @@ from tracelens_mcp.engine.trace.kernel_categories import category_of_kernel
 STEP_STATISTICS = ("c_sq", "c_sk", "c_sqsq", "c_sqsk", "g_sq", "g_sk", "g_sqsq", "g_sqsk")
 
 _FP8_CACHE_KERNEL = re.compile(r"(?i:kve4m3)|Fp8KVCacheDataType\)[12]")
-_FULL_CONTEXT = "Every layer is taken to attend to the whole context; a sliding-window layer does less."
+_WINDOW_KERNEL = re.compile(r"SlidingOrChunked|Sliding_?Window", re.I)
+_FULL_CONTEXT = "No sliding window shows in these calls: they are taken to attend to the whole context."
+_EVEN_CONTEXTS = "The window is set against the requests' mean context; with uneven contexts the work is less."
+_UNKNOWN_WINDOW = (
+    "these layers attend to a sliding window whose size is not recorded, so their FLOPs and bytes are only a floor: "
+    "those of each token attending to itself."
+)
+_FA3_OPS = ("_vllm_fa3_C::fwd", "sgl_kernel::fwd")
+_FA3_LATENT_QUERY = 5
 
 
 class _Slots(NamedTuple):
@@ -43,33 +52,53 @@ def _category(call: OpCall, kernel: str) -> str:
 
 @cost_model(*_SLOTS, category=_category, per_step=True, wraps=True)
 def paged_attention(call: OpCall, operands: Operands) -> Cost | None:
+    """`context["windowed"]` says that the layer's times show a window."""
     if any(call.context.get(key) is None for key in STEP_STATISTICS):
         return None
     slots = _SLOTS.get(call.name) or _SLOTS[call.name.rpartition("_")[0]]
     q, k, v = operands.tensor(slots.q), operands.tensor(slots.k), operands.tensor(slots.k + 1)
     (hq, dqk), (hkv, dk), dv = q.dims[1:], k.dims[-2:], v.dims[-1]
-    tokens, context_tokens, pairs = _work(call.context)
+    left = _recorded_window(operands)
+    unknown = left is None and (call.context.get("windowed") or any(map(_WINDOW_KERNEL.search, call.kernels)))
+    window = 1 if unknown else left + 1 if left is not None and left >= 0 else None
+    tokens, context_tokens, pairs = _work(call.context, window)
     if dk != dqk or tokens > q.dims[0] or (call.name.endswith("fwd") and len(k.dims) != 4):
         raise UnreadableError  # not this step's attention over the cache: an image encoder's, or a draft model's
+    # In latent attention (MLA) a second query is scored against the values.
+    latent = dv if call.name in _FA3_OPS and operands.at(_FA3_LATENT_QUERY).is_tensor else 0
     fp8_cache = q.dtype == "fp8" or any(_FP8_CACHE_KERNEL.search(kernel) for kernel in call.kernels)
     cache_dtype = k.type if slots.is_cache else "fp8" if fp8_cache else k.type
     out_dtype = q.type if SIZES[q.type] > 1 else "bf16"
     cache = bytes_of(context_tokens * hkv * (dqk + dv), cache_dtype)
-    read, written = bytes_of(tokens * hq * dqk, q.type) + cache, bytes_of(tokens * hq * dv, out_dtype)
+    read, written = bytes_of(tokens * hq * (dqk + latent), q.type) + cache, bytes_of(tokens * hq * dv, out_dtype)
     parameters = {
-        **{"tokens": tokens, "context_tokens": context_tokens, "Hq": hq, "Hkv": hkv, "dqk": dqk, "dv": dv},
-        **{"dtype": q.dtype, "cache_dtype": cache_dtype, "cache_bytes": cache},
+        **{"tokens": tokens, "context_tokens": context_tokens, "Hq": hq, "Hkv": hkv, "dqk": dqk + latent, "dv": dv},
+        **{"window": None if unknown else window, "dtype": q.dtype, "cache_dtype": cache_dtype, "cache_bytes": cache},
         **{"input_bytes": read, "output_bytes": written},
     }
-    assumptions = () if call.context.get("sliding_window") else (_FULL_CONTEXT,)
-    flops = round(2 * hq * (dqk + dv) * pairs)
-    return Cost(flops, read + written, matrix_math(q.type), "paged_attention", parameters, assumptions)
+    assumptions = () if unknown else (_EVEN_CONTEXTS,) if window else (_FULL_CONTEXT,) if left is None else ()
+    flops, unrated = round(2 * hq * (dqk + latent + dv) * pairs), _UNKNOWN_WINDOW if unknown else None
+    return Cost(flops, read + written, matrix_math(q.type), "paged_attention", parameters, assumptions, unrated)
 
 
-def _work(step: Mapping[str, Any]) -> tuple[int, int, float]:
+def _recorded_window(operands: Operands) -> int | None:
+    """Keys visible to the left; negative for all. In FlashAttention's ops its two sides follow the causal flag."""
+    for slot in range(len(operands) - 2):
+        left, right = operands.integer(slot + 1), operands.integer(slot + 2)
+        if operands.flag(slot) is not None and left is not None and right in (0, -1):
+            return left
+    return None
+
+
+def _work(step: Mapping[str, Any], window: int | None) -> tuple[int, int, float]:
     """Query tokens, context tokens read, and query and key pairs scored."""
-    prefill_pairs, decode_pairs, decode_context = step["c_sqsk"] - step["c_sqsq"] / 2, step["g_sqsk"], step["g_sk"]
-    if window := step.get("sliding_window"):
-        prefill_pairs = min(prefill_pairs, step["c_sq"] * window)
-        decode_pairs, decode_context = (min(total, step["g_sq"] * window) for total in (decode_pairs, decode_context))
-    return step["c_sq"] + step["g_sq"], step["c_sk"] + decode_context, prefill_pairs + decode_pairs
+    context, pairs = 0.0, 0.0
+    for group in "cg":
+        sq, sk, sqsq, sqsk = (step[f"{group}_{key}"] for key in ("sq", "sk", "sqsq", "sqsk"))
+        scored = sqsk - sqsq / 2 if group == "c" else sqsk
+        if window and sq:
+            q, k = sqsq / sq, sqsk / sq  # of the request that a token is in, on average
+            sk = min(sk, sq / q * (q + window - 1))
+            scored = min(scored, sq / q * visible_pairs(q, k, causal=True, window=window) if k > window else scored)
+        context, pairs = context + sk, pairs + scored
+    return step["c_sq"] + step["g_sq"], round(context), pairs

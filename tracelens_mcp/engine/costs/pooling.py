@@ -2,7 +2,7 @@
 
 from math import prod
 
-from tracelens_mcp.engine.costs.build import streaming_cost
+from tracelens_mcp.engine.costs.build import aten, streaming_cost
 from tracelens_mcp.engine.costs.convolution import Window, per_dimension
 from tracelens_mcp.engine.costs.dtypes import bytes_of
 from tracelens_mcp.engine.costs.model import Cost, OpCall
@@ -51,3 +51,13 @@ def resize_backward(call: OpCall, operands: Operands) -> Cost:
     if not input_size:
         raise UnreadableError
     return streaming_cost("pooling", dy.type, dy.numel, dy.bytes, bytes_of(prod(input_size), dy.type))
+
+
+@cost_model(*aten("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"), category="pooling")
+def sample_grid(call: OpCall, operands: Operands) -> Cost:
+    """Each result blends the corners of one cell, so a sparse grid reads only part of the input."""
+    x, grid = operands.tensor(0), operands.tensor(1)
+    outputs = x.dims[1] * prod(grid.dims[:-1])
+    corners = outputs * 2 ** grid.dims[-1]
+    read = bytes_of(min(corners, x.stored), x.type) + grid.bytes
+    return streaming_cost("pooling", x.type, corners, read, bytes_of(outputs, x.type))

@@ -36,6 +36,8 @@ def reduction(call: OpCall, operands: Operands) -> Cost:
     dtype = _FIXED_RESULTS.get(name, x.type)
     if name in ("sum", "nansum", "mean", "prod"):
         dtype = dtype_of_code(operands.integer(1 if whole else 3)) or _accumulated(x)
+    elif name in _NORMS:
+        dtype = dtype_of_code(operands.integer(4)) or dtype
     written = bytes_of(outputs, dtype) * (2 if name in _TWO_RESULTS else 1)
     if name in ("max", "min") and axes:
         written += bytes_of(outputs, "int64")

@@ -74,6 +74,9 @@ def cache_write(call: OpCall, operands: Operands) -> Cost:
     category="groupquant",
 )
 def quantise(call: OpCall, operands: Operands) -> Cost:
-    """The input, the result and the scales are all arguments."""
+    """The result and its scales are arguments, or else returned."""
     x = _largest(operands)
-    return streaming_cost("quantise", x.type, x.numel, x.bytes, total_bytes(operands) - x.bytes, elements=x.numel)
+    written = total_bytes(operands) - x.bytes
+    if written < (result := bytes_of(x.numel, "fp4" if "fp4" in call.name else "fp8")):
+        written += result
+    return streaming_cost("quantise", x.type, x.numel, x.bytes, written, elements=x.numel)

@@ -1,0 +1,43 @@
+"""The RNN, LSTM and GRU layers that cuDNN and MIOpen run whole."""
+
+from math import prod
+
+from tracelens_mcp.engine.costs.ceilings import matrix_math
+from tracelens_mcp.engine.costs.dtypes import bytes_of
+from tracelens_mcp.engine.costs.model import Cost, OpCall
+from tracelens_mcp.engine.costs.operands import Operands, UnreadableError
+from tracelens_mcp.engine.costs.registry import cost_model
+
+# The slot of `mode`. The hidden size follows, then in cuDNN's ops the projection's, then the number of layers.
+_MODE_SLOTS = {
+    "aten::_cudnn_rnn": 6,
+    "aten::_cudnn_rnn_backward": 10,
+    "aten::miopen_rnn": 5,
+    "aten::miopen_rnn_backward": 10,
+}
+_GATES = (1, 1, 4, 3)  # by mode: ReLU, tanh, LSTM, GRU
+_SEQUENTIAL = "each time step of a recurrent layer waits for the one before, so no kernel comes near its roofline."
+
+
+def _category(call: OpCall, kernel: str) -> str:
+    return "rnn_bwd" if call.name.endswith("backward") else "rnn_fwd"
+
+
+@cost_model(*_MODE_SLOTS, category=_category)
+def recurrent(call: OpCall, operands: Operands) -> Cost:
+    """Every weight multiplies every token once; backward, once for each of two gradients."""
+    x, slot, projects = operands.tensor(0), _MODE_SLOTS[call.name], "cudnn" in call.name
+    mode, hidden, layers = (operands.integer(slot + offset) for offset in (0, 1, 2 + projects))
+    both_ways = operands.flag(slot + 6 + projects)
+    if mode is None or not hidden or not layers or both_ways is None:
+        raise UnreadableError
+    projected = (operands.integer(slot + 2) or 0) if projects else 0
+    state, directions, tokens = projected or hidden, 1 + both_ways, prod(x.dims[:-1])
+    inputs = x.dims[-1] + (layers - 1) * directions * state
+    weights = directions * hidden * (_GATES[mode] * (inputs + layers * state) + layers * projected)
+    passes = 2 if call.name.endswith("backward") else 1
+    moved = passes * bytes_of(x.numel + weights + tokens * directions * state, x.type)
+    parameters = {"tokens": tokens, "hidden": hidden, "layers": layers, "directions": directions, "dtype": x.dtype}
+    return Cost(
+        2 * passes * tokens * weights, moved, matrix_math(x.type, call.kernels), "rnn", parameters, (), _SEQUENTIAL
+    )
