@@ -23,8 +23,8 @@ class LeastTime:
 
 
 def limit_of(cost: Cost | None, arch: Arch | None) -> LeastTime | None:
-    """None without a cost, a GPU model, or a ceiling for the op's math."""
-    if cost is None or arch is None:
+    """None without a cost, a GPU model, or a ceiling for the op's math; and for an unrated cost."""
+    if cost is None or cost.unrated or arch is None:
         return None
     ceiling = arch.ceiling(cost.math) if cost.flops and cost.math else None
     if cost.flops and ceiling is None:
@@ -52,7 +52,7 @@ def limits_of(costs: Sequence[Cost | None], arch: Arch | None) -> LeastTimes:
         unknown = np.full(len(costs), np.nan)
         return LeastTimes(unknown, np.zeros(len(costs), np.bool_), unknown)
     flops = np.array([cost.flops or 0 if cost else 0 for cost in costs], np.float64)
-    moved = np.array([cost.bytes if cost else np.nan for cost in costs], np.float64)
+    moved = np.array([cost.bytes if cost and not cost.unrated else np.nan for cost in costs], np.float64)
     maths = np.array([cost and cost.math for cost in costs], object)
     rate, peak_rate = np.full((2, len(costs)), np.nan)
     for math in set(maths.tolist()):

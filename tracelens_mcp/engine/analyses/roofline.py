@@ -43,7 +43,7 @@ def roofline(
     flops = [cost.flops * count for cost, count in costs if cost and cost.flops is not None]
     shown = workload.units.at(chosen[page.rows].tolist())
     rows = [roofline_row(view, unit, arch) for unit in shown]
-    notices += _above_roofline_notices(rows) + _unmodelled_notices(view, chosen)
+    notices += _above_roofline_notices(rows) + _unrated_notices(shown) + _unmodelled_notices(view, chosen)
     return Roofline(
         arch=arch.name if arch else None,
         coverage_pct=coverage_pct(view),
@@ -73,7 +73,7 @@ def _chosen(view: View, category: str | None, name: str | None, notices: list[No
 
 def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
     cost, limit, call_ns = unit.cost, limit_of(unit.cost, arch), unit.time_ns / unit.count
-    flops = cost.flops if cost else None
+    flops, rated = cost.flops if cost else None, None if cost and cost.unrated else cost
     return RooflineRow(
         name=shorten(unit.name, NAME_WIDTH),
         category=unit.category,
@@ -82,10 +82,10 @@ def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
         time_us=unit.time_ns / 1000,
         flops=flops,
         bytes=cost.bytes if cost else None,
-        intensity=flops / cost.bytes if cost and cost.bytes and flops is not None else None,
+        intensity=flops / rated.bytes if rated and rated.bytes and flops is not None else None,
         bound=limit.bound if limit else None,
-        tflops=flops / call_ns / 1000 if flops is not None and call_ns else None,
-        tb_per_s=cost.bytes / call_ns / 1000 if cost and call_ns else None,
+        tflops=flops / call_ns / 1000 if rated and flops is not None and call_ns else None,
+        tb_per_s=rated.bytes / call_ns / 1000 if rated and call_ns else None,
         efficiency_pct=100 * limit.time_ns / call_ns if limit and call_ns else None,
         ceiling=limit.ceiling if limit else None,
         pct_of_peak=100 * limit.peak_time_ns / call_ns if limit and limit.peak_time_ns and call_ns else None,
@@ -118,6 +118,11 @@ def _above_roofline_notices(rows: list[RooflineRow]) -> list[Notice]:
         "algorithm), or `arch` is not this GPU."
     )
     return [Notice("above_roofline", message)] if above else []
+
+
+def _unrated_notices(units: list[Unit]) -> list[Notice]:
+    reasons = {unit.cost.unrated: unit.name for unit in units if unit.cost and unit.cost.unrated}
+    return [Notice("unrated", f"A row of {shorten(name, 50)} has no rates: {why}") for why, name in reasons.items()]
 
 
 def _unmodelled_notices(view: View, chosen: Ints) -> list[Notice]:

@@ -188,6 +188,9 @@ def grouped_product(call: OpCall, operands: Operands) -> Cost:
     weights = round(b.bytes / groups * groups_hit(groups, a.dims[0])) if ranks == (2, 3) else b.bytes
     read = a.bytes + weights + total_bytes(operands[2:offsets])
     written = one.parameters["output_bytes"] * (groups if ranks == (2, 2) else 1)
-    parameters = {**one.parameters, "G": groups, "input_bytes": read, "output_bytes": written, "weight_bytes": weights}
+    parameters = {
+        **{**one.parameters, "G": groups, "input_bytes": read, "output_bytes": written},
+        **{"weight_bytes": weights, "weight_dtype": b.dtype},
+    }
     assumptions = (*one.assumptions, "Rows are taken to fall evenly on the groups; an empty group reads no weights.")
     return Cost(one.flops, read + written, one.math, "grouped_gemm", parameters, assumptions)

@@ -2,6 +2,7 @@ import pytest
 
 from tracelens_mcp.synthetic import TraceBuilder
 from tracelens_mcp.synthetic.decoder import Decoder
+from tracelens_mcp.synthetic.operands import tensor
 from tracelens_mcp.synthetic.serving import Batch, Server
 
 DECODES = [Batch(decodes=32)] * 4
@@ -136,3 +137,45 @@ def test_a_long_wait_for_unrecorded_work_hides_no_finding(found):
         b.memcpy("DtoH", 8, 1, blocking=True, at=500_000)
         b.graph_launch([("gemm", 100), ("add_kernel", 4), ("mul_kernel", 4)] * 5)
     assert found(b)[0]["kernel_sequence"].saving_us == 0.75 * 5 * 4
+
+
+def attention_layers(times_us):
+    b, q, kv = TraceBuilder(), tensor([32, 8, 64]), tensor([32, 2, 64])
+    for _ in range(2):
+        with b.annotation(Batch(decodes=32).annotation(detailed=True)):
+            for time_us in times_us:
+                with b.op("vllm::unified_attention_with_output", q, kv, kv, q):
+                    b.kernel("kernel_unified_attention_2d", time_us)
+    return b
+
+
+@pytest.mark.parametrize(("period", "quick"), [([50, 200], 12), ([50, 52, 49, 51, 50, 200], 30)])
+def test_layers_in_a_rhythm_of_quick_and_slow_have_a_window_and_no_rate(found, ask, tmp_path, period, quick):
+    repeats = quick // 2 // (len(period) - 1)
+    rows, remarks = found(attention_layers(period * repeats))
+    assert f"{quick} of {quick + 2 * repeats} attention calls" in remarks
+    assert rows["below_roofline"].time_us == 2 * repeats * 200
+
+    result = ask("roofline", trace=tmp_path / "r.json", step="1").result
+    windowed, whole = sorted(result.rows, key=lambda row: row.flops)
+    assert (whole.count, whole.flops) == (repeats, 4 * 8 * 64 * 32_000)
+    assert (windowed.tflops, windowed.tb_per_s, windowed.efficiency_pct) == (None, None, None)
+    assert "unrated" in [warning.code for warning in result.warnings]
+
+
+@pytest.mark.parametrize("times_us", [[200] + [50] * 11, [50] * 6 + [200] * 6, [50, 55] * 6])
+def test_a_slow_call_a_slow_spell_or_a_small_difference_is_no_window(found, times_us):
+    assert "sliding-window layers, by" not in found(attention_layers(times_us))[1]
+
+
+@pytest.mark.parametrize(("rows_cast", "is_constant"), [(8192, True), (32, False)])
+def test_a_table_converted_in_each_layer_is_all_waste(found, rows_cast, is_constant):
+    b, q, table = TraceBuilder(), tensor([32, 64]), tensor([rows_cast, 64])
+    with b.annotation("step[DECODE bs=32]"):
+        for _ in range(3):
+            with b.op("triton_poi_fused__to_copy_1", tensor(table.dims, "fp32"), table, rows_cast * 64):
+                b.kernel("triton_poi_fused__to_copy_1", 40)
+            with b.op("_C::rotary_embedding", tensor([32], "int64"), q, q, 64, table, True):
+                b.kernel("vllm::rotary_embedding_kernel", 30)
+    finding = found(b)[0].get("recast_constant")
+    assert (finding and (finding.saving_us, "RoPE table" in finding.insight)) == ((120, True) if is_constant else None)

@@ -47,7 +47,7 @@ def cost_fields(trace: Trace, rows: Ints, span: int, arch: Arch | None, context_
         "category": unit.category,
         "cost": roofline_row(view, call, arch),
         "cost_parameters": dict(unit.cost.parameters),
-        "cost_note": shorten(" ".join(unit.cost.assumptions), NOTE_WIDTH) or None,
+        "cost_note": shorten(unit.cost.unrated or " ".join(unit.cost.assumptions), NOTE_WIDTH) or None,
         "warnings": notices,
     }
 

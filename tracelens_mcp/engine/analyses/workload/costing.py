@@ -48,7 +48,8 @@ class Costing:
 
     def call(self, unit: int) -> OpCall | None:
         row = self._signatures.op.item(unit)
-        return op_call(self._trace, row, self.kernels(unit)) if row >= 0 else None
+        call = op_call(self._trace, row, self.kernels(unit)) if row >= 0 else None
+        return replace(call, context={"windowed": True}) if call and self._signatures.windowed[unit] else call
 
     def cost(self, unit: int) -> Cost | None:
         if self._has_no_cost[unit] or (call := self.call(unit)) is None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops, modelled, scrambled
 from tracelens_mcp.engine.analyses.workload.step_costs import step_contexts
+from tracelens_mcp.engine.analyses.workload.windows import windowed
 from tracelens_mcp.engine.costs.ceilings import is_tf32_kernel
 from tracelens_mcp.engine.trace.arrays import Groups, Ragged
 from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
@@ -27,6 +28,8 @@ class Signatures:
     """Its events are only part of each call's work."""
     per_step: Mask
     """Its cost depends on the serving step."""
+    windowed: Mask
+    """It is attention whose times show a sliding window."""
     events: Ragged
     kernels: Ragged
     """Its distinct kernels' names, longest-running first."""
@@ -44,7 +47,8 @@ def signatures_of(view: View) -> Signatures:
     name = np.where(op >= 0, lookup(trace.host.name, op), kernel)
     no_context = per_step & ~lookup(has_context, view.gpu.step[events], False)
     alike = Groups.by(name, op < 0, lookup(trace.host.args, op), costed.contents[rows], partial, no_context)
-    groups = Groups.by(alike.of_row, _variants(view, events, alike, per_step))
+    has_window = windowed(trace)[rows] if per_step.any() else per_step
+    groups = Groups.by(alike.of_row, 2 * _variants(view, events, alike, per_step) + has_window)
     groups = groups.reordered(_longest_first(groups, durations, name[groups.first], trace.names))
 
     pairs = Groups.by(groups.of_row, kernel)
@@ -56,6 +60,7 @@ def signatures_of(view: View) -> Signatures:
         time_ns=groups.sum(durations),
         partial=partial[groups.first],
         per_step=per_step[groups.first],
+        windowed=has_window[groups.first],
         events=Ragged.of(events, groups.of_row, len(groups)),
         kernels=Ragged.of(kernel[by_time], groups.of_row[by_time], len(groups)),
     )

@@ -26,7 +26,7 @@ def mean_cost(call: OpCall, contexts: Sequence[Mapping[str, float] | None], step
     """The mean over calls, so that cost × count is their total."""
     steps, calls = np.unique(step_of_call, return_counts=True)
     used = [(contexts[step] if step >= 0 else None) or {} for step in steps.tolist()]
-    costs = [cost for context in used if (cost := cost_of(replace(call, context=context)))]
+    costs = [cost for context in used if (cost := cost_of(replace(call, context={**call.context, **context})))]
     if len(costs) < len(used):
         return None
 
@@ -42,7 +42,8 @@ def mean_cost(call: OpCall, contexts: Sequence[Mapping[str, float] | None], step
     }
     flops = None if first.flops is None else mean([cost.flops or 0 for cost in costs])
     assumptions = first.assumptions + ((_GIVEN_CONTEXT,) if any("context_tokens" in each for each in used) else ())
-    return Cost(flops, mean([cost.bytes for cost in costs]), first.math, first.model, parameters, assumptions)
+    moved = mean([cost.bytes for cost in costs])
+    return replace(first, flops=flops, bytes=moved, parameters=parameters, assumptions=assumptions)
 
 
 def _context(step: ServingStep, context_tokens: int | None) -> Mapping[str, float] | None:

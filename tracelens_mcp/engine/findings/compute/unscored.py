@@ -114,6 +114,8 @@ def _why_no_roofline(work: Work) -> str:
         )
     if cost is None:
         return why_unmodelled(work.unit)
+    if cost.unrated:
+        return cost.unrated
     if arch is None:
         return "the GPU's model is not known. Pass `arch`."
     if work.limit is None:

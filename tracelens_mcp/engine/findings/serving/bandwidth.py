@@ -70,6 +70,19 @@ class _Reader:
     """The share of its bytes that 8-bit storage would remove."""
 
 
+def window_remark(case: Case) -> Iterator[Finding]:
+    workload = workload_of(case.view)
+    attention = [unit for unit in workload.units.at(np.flatnonzero(workload.signatures.per_step).tolist()) if unit.cost]
+    if quick := [unit for unit in attention if unit.cost and unit.cost.unrated]:
+        calls, time_ns = sum(unit.count for unit in quick), sum(unit.time_ns for unit in quick)
+        case.remarks.append(
+            f"{calls:,} of {sum(unit.count for unit in attention):,} attention calls ({duration(time_ns / 1000)}) are "
+            "sliding-window layers, by their kernels or the rhythm of their times. The window's size is not recorded, "
+            "so they have no roofline and claim no saving."
+        )
+    yield from ()
+
+
 def bandwidth_bound_decode(case: Case) -> Iterator[Finding]:
     view, steps = case.view, served(case.view)
     if steps is None or case.arch is None or not steps.decode.any():
@@ -81,7 +94,7 @@ def bandwidth_bound_decode(case: Case) -> Iterator[Finding]:
     for traffic in _TRAFFIC:
         readers = [reader for unit in units if (reader := _reader(unit, traffic, case.arch))]
         if traffic.what == "KV cache" and (fast := [reader for reader in readers if reader.efficiency > 1]):
-            case.remarks.append(_window_remark(fast, count))
+            case.remarks.append(_too_quick_remark(fast, count))
             readers = [reader for reader in readers if reader not in fast]
         time_ns = sum(reader.unit.time_ns for reader in readers)
         if not time_ns or time_ns < REMARKED_SHARE * decode_ns:
@@ -111,7 +124,7 @@ def _reader(unit: Unit, traffic: _Traffic, arch: Arch) -> _Reader | None:
 
 def _gemm_weight_size(read: int, parameters: Mapping[str, Any]) -> float:
     """From its bytes, since a GEMM's `dtype` is that of the activations."""
-    elements = parameters.get("N", 0) * parameters.get("K", 0) * parameters.get("B", 1) * parameters.get("G", 1)
+    elements = parameters.get("N", 0) * parameters.get("K", 0) * parameters.get("B", 1)
     return float(read / elements) if elements else 1.0
 
 
@@ -124,7 +137,7 @@ def _summary(traffic: _Traffic, readers: list[_Reader], steps: int, decode_ns: i
     )
 
 
-def _window_remark(fast: list[_Reader], steps: int) -> str:
+def _too_quick_remark(fast: list[_Reader], steps: int) -> str:
     calls = sum(reader.unit.count for reader in fast) // steps
     return (
         f"{calls:,} attention calls a step are too quick to have read the whole context (up to "

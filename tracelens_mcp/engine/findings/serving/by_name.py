@@ -1,10 +1,12 @@
 """What kernel names alone give: the repeating layer, and sequences worth fusing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from tracelens_mcp.engine.analyses.fusion.kernel_runs import ASSUMPTION, KernelRun, kernel_runs
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.repetition import repeating_layer
+from tracelens_mcp.engine.analyses.workload import workload_of
 from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Evidence, Finding, Saving
@@ -40,11 +42,18 @@ def kernel_sequences(case: Case) -> Iterator[Finding]:
         yield _finding(case, run)
 
 
+def _counted(steps: Iterable[str]) -> Iterator[str]:
+    """An op that launches several kernels in a row is named once."""
+    for name, alike in groupby(steps):
+        count = len(list(alike))
+        yield name if count == 1 else f"{name} ({count} kernels)"
+
+
 def _where(view: View, run: KernelRun) -> str:
     if any(run.ops):
         module, source = run.place(view)
         place = (f" in {shorten(module)}" if module else "") + (f" at {shorten_frame(source)}" if source else "")
-        return f"They are {shorten(', '.join(run.steps), 160)}{', starting' if place else ''}{place}."
+        return f"They are {shorten(', '.join(_counted(run.steps)), 160)}{', starting' if place else ''}{place}."
     record = "Pass the graph's capture" if view.gpu.in_graph[run.example[0]] else "Record with torch.profiler"
     return f"{record} to see their ops, shapes and source lines."
 
@@ -53,9 +62,11 @@ def _finding(case: Case, run: KernelRun) -> Finding:
     view, time_us, is_attention = case.view, case.unclaimed_us(run.events), run.pattern == "attention"
     share = None if run.saving_ns is None else run.saving_ns / run.time_ns
     kinds = ", ".join(list(dict.fromkeys(map(display_name, run.categories)))[:CATEGORIES_NAMED])
+    workload, events = workload_of(view), run.example.tolist()
+    modelled = [unit >= 0 and workload.costs[unit] is not None for unit in workload.unit_of_event[events].tolist()]
     rows = [
-        (shorten(kernel, KERNEL_WIDTH), category, int(view.durations[event]) / 1000, False)
-        for kernel, category, event in zip(run.kernels, run.categories, run.example.tolist(), strict=True)
+        (shorten(kernel, KERNEL_WIDTH), category, int(view.durations[event]) / 1000, has_model)
+        for kernel, category, event, has_model in zip(run.kernels, run.categories, events, modelled, strict=True)
     ]
     return Finding(
         tier="fusion",
@@ -78,5 +89,5 @@ def _finding(case: Case, run: KernelRun) -> Finding:
         if share is None
         else f"{ASSUMPTION} As some may not fuse, this is {FUSED_SHARE:.0%} of the figure in fusion_candidates.",
         confidence="low",
-        modelled_kernels=(0, len(run.kernels)),
+        modelled_kernels=(sum(modelled), len(run.kernels)),
     )

@@ -61,7 +61,8 @@ def _graph_sizes(case: Case) -> Ints:
 def _wasted_share(unit: Unit, arch: Arch, tokens: Ints, sizes: Ints) -> Floats:
     """Of a call's time, by how much its roofline time would drop without the padded rows."""
     cost, call = unit.cost, unit.call
-    if cost is None or call is None or not unit.time_ns or depends_on_step(call):  # attention skips padded rows
+    # Attention skips padded rows.
+    if cost is None or cost.unrated or call is None or not unit.time_ns or depends_on_step(call):
         return np.zeros(len(tokens))
     rows = [tensor.dims[0] for tensor in operands_of(call.args).tensors if tensor.dims]
     kept = np.where(np.isin(sizes, rows), tokens / sizes, 1.0)

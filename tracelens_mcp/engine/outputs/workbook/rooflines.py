@@ -109,7 +109,7 @@ def _rates(subject: Subject, calls: Calls) -> dict[str, Statistics]:
     workload = workload_of(subject.view)
     work = np.full((len(workload.units), 4), np.nan)
     for index, unit in enumerate(workload.units):
-        if unit.cost and unit.call:
+        if unit.cost and not unit.cost.unrated and unit.call:
             limit = limit_of(unit.cost, subject.arch)
             pooled_us = unit.time_ns / unit.count / 1000 if depends_on_step(unit.call) else None
             work[index] = np.array([unit.cost.flops, unit.cost.bytes, limit and limit.time_ns, pooled_us], np.float64)
