@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tracelens_mcp
-from tracelens_mcp.synthetic import TraceBuilder, run_ranks, tensor, write_ranks
+from tracelens_mcp.synthetic import TraceBuilder, run_ranks, tensor, transformer_training, write_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -79,3 +79,37 @@ def test_the_examples_in_the_docs_run_without_importing_mcp():
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, encoding="utf-8", check=False)
 
     assert examples and done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("timeline_breakdown", {"all_ranks": True}),
+        ("top_ops", {"by": "shape", "category": "gemm"}),
+        ("roofline", {"name": "aten::mm"}),
+        ("fusion_candidates", {"pattern": "attention"}),
+        ("idle_gaps", {"cause": "sync"}),
+        ("launches", {"view": "api"}),
+        ("memory", {}),
+        ("steps", {}),
+        ("findings", {}),
+    ],
+)
+def test_a_method_gives_the_rows_of_its_tool_for_the_same_scope(ask, tmp_path, tool, arguments):
+    path = transformer_training(layers=1, unfused_attention=True, item_sync=True).write(tmp_path / "t.json")
+    trace = tracelens_mcp.open_trace(path)
+    step = trace.steps().rows[-1].step
+
+    rows = getattr(trace.scoped(step=step), tool)(**arguments).rows
+    expected = ask(tool, trace=path, step=step, **arguments).result
+
+    assert len(rows) == expected.total_rows > 0
+    assert rows[: len(expected.rows)] == expected.rows
+
+
+def test_a_kernel_leads_to_its_launch_and_times(trace):
+    kernel = trace.scoped(step=1).kernels()[0]
+
+    assert (kernel.kind, kernel.duration_us, kernel.device) == ("kernel", 20, 0)
+    assert kernel.launch.parent == kernel.op and kernel.launch.start_us < kernel.start_us
+    assert kernel.op.args["Input Dims"] == [[8, 4], [4, 2]]
