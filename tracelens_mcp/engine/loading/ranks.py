@@ -27,6 +27,7 @@ class Part:
 
 def assign_ranks(parts: Sequence[Part]) -> list[Part]:
     """By metadata, else by file name. Processes that a profiler recorded together are numbered in order."""
+    parts = [part for part in parts if not _is_helper(part)] or parts
     if len(parts) == 1:
         return list(parts)
     in_file = Counter(part.source.key for part in parts)
@@ -48,6 +49,12 @@ def assign_ranks(parts: Sequence[Part]) -> list[Part]:
                 "Pass one file, or a folder with one file per rank.",
             )
     return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _is_helper(part: Part) -> bool:
+    """rocprofv3 and nsys record launchers and data loaders too, which have no GPU work and are no ranks."""
+    has_rank = part.rank is not None or rank_in_name(part.source.path) is not None
+    return not (part.summary.total_ns or has_rank or part.source.input.format == "pytorch")
 
 
 def _by_file_name(part: Part) -> Part:
