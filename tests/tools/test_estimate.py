@@ -83,3 +83,11 @@ def test_the_softmax_matters_less_beside_slow_products(ask):
 
     assert over_roofline("bf16", 32) > 1.5 * over_roofline("bf16", 128)
     assert over_roofline("fp32", 32) < 1.15 * over_roofline("fp32", 128)
+
+
+def test_an_odd_size_is_slow_but_tiled_like_the_padded_one(ask):
+    odd, padded = (ask("estimate", op="gemm", shapes=[[4096, 768], [768, n]], arch="H100") for n in (50257, 50264))
+
+    assert odd.result.predicted_us > 3 * padded.result.predicted_us
+    assert odd.result.tiling.tiles == padded.result.tiling.tiles
+    assert "Pad N from 50257 to 50264" in odd.text

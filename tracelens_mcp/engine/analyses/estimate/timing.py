@@ -75,9 +75,12 @@ def prediction(cost: Cost, arch: Arch) -> Prediction | None:
 def _gemm(cost: Cost, machine: _Machine) -> Prediction:
     product = Product(*(cost.parameters[size] for size in "BMNK"))
     slowdown = (cost.flops or 0) / (2 * prod(product))  # complex numbers take four products
-    if misaligned(cost) and cost.math not in ("matrix_fp32", "matrix_fp64"):
-        slowdown *= machine.fit.misaligned_slowdown
-    return _best_tiling(product, cost.bytes, slowdown, machine)
+    aligned = _best_tiling(product, cost.bytes, slowdown, machine)
+    if not misaligned(cost) or cost.math in ("matrix_fp32", "matrix_fp64"):
+        return aligned
+    # Slowed arithmetic hides every other cost, and would favour tiles smaller than any library uses.
+    slowed = _best_tiling(product, cost.bytes, slowdown * machine.fit.misaligned_slowdown, machine)
+    return replace(aligned, time_us=slowed.time_us)
 
 
 def _convolution(cost: Cost, machine: _Machine) -> Prediction:
