@@ -30,21 +30,21 @@ class _Event(msgspec.Struct, gc=False):
     args: _Args | None = None
 
 
-class _Numbers(dict[int | str, int]):
-    def __missing__(self, label: int | str) -> int:
-        self[label] = number = number_in(label) if isinstance(label, str) else label
-        return number
+class _Numbers(dict[tuple[int | str, ...], tuple[int, ...]]):
+    def __missing__(self, labels: tuple[int | str, ...]) -> tuple[int, ...]:
+        self[labels] = numbers = tuple(number_in(label) if isinstance(label, str) else label for label in labels)
+        return numbers
 
 
 def read(files: Sequence[Path]) -> list[Recording]:
-    assembly, number_of, labels = RocprofAssembly(TRACECONV.name), _Numbers().__getitem__, len(LABELS)
+    assembly, numbers, labels = RocprofAssembly(TRACECONV.name), _Numbers(), len(LABELS)
     with open_json(files[0]) as stream:
         for batch in stream.array_under("traceEvents", _Event, check_depth=False):
             check_cancelled()
             texts: Interner[str] = Interner()
             # A kernel is a pair of events, of which the first holds both times.
             rows = (
-                (texts[e.cat], texts[e.name], e.pid, *map(number_of, args[:labels]), *args[labels:])
+                (texts[e.cat], texts[e.name], e.pid) + numbers[args[:labels]] + args[labels:]
                 for e in batch.items
                 if e.ph in "XBb" and e.args is not None and (args := astuple(e.args))
             )
