@@ -165,3 +165,38 @@ def test_the_causes_sum_to_the_idle_time(gaps, actions):
                 b.work(us)
     result = gaps(b, limit=200)
     assert sum(causes(result).values()) == result.idle_us == sum(row.duration_us for row in result.rows)
+
+
+def test_a_side_threads_fetching_and_waiting_hold_up_only_what_it_launches(gaps):
+    b = TraceBuilder()
+    with b.thread("prefetch", join=False):
+        b.kernel("normalise", 100, stream=9)  # 5..105
+        b.stream_synchronize(9)
+        with b.annotation(LOADER):
+            b.work(1890)
+        b.kernel("normalise", 100, stream=9)  # 2000..2100
+    for _ in range(4):
+        b.work(295)
+        b.kernel("k", 100)  # the last is 1200..1300
+    assert causes(gaps(b)) == {"host_bound": 195 + 3 * 200 + 5, "input_pipeline": 695}
+
+
+@pytest.mark.parametrize(
+    ("host_us", "expected"), [(0, {"unrecorded_work": 1000}), (95, {"unrecorded_work": 895 + 5, "host_bound": 100})]
+)
+def test_kernels_that_the_profiler_dropped_are_not_the_hosts_or_a_streams_fault(gaps, host_us, expected):
+    b, kernels = TraceBuilder(), []
+    for _ in range(20):
+        kernels.append(b.kernel("k", 100))
+        b.work(host_us)
+    b.spans[:] = [span for span in b.spans if not any(span is lost for lost in kernels[5:15])]
+    assert causes(gaps(b)) == expected
+
+
+def test_steady_steps_are_not_offered_where_there_are_none(gaps):
+    b = TraceBuilder()
+    b.kernel("k", 10)
+    b.api_call("cuModuleLoad", 5000)
+    b.kernel("k", 10)
+    [notice] = [notice for notice in gaps(b).warnings if notice.code == "warm_up"]
+    assert "start_us" in notice.message and "steady" not in notice.message

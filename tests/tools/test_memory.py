@@ -70,3 +70,16 @@ def test_a_scalar_kept_each_step_is_not_called_growth(memory):
             b.allocate(512)
             b.kernel("k", 1)
     assert "memory_grows" not in [notice.code for notice in memory(b).warnings]
+
+
+def test_what_a_step_begins_with_can_be_its_peak(memory):
+    b = TraceBuilder(op_us=1)
+    with b.step(0), b.op("aten::empty"):
+        block = b.allocate(900)
+    with b.step(1):
+        b.free(block)
+        b.allocate(100)
+        b.kernel("k", 1)
+    result = memory(b, step=1)
+    assert (result.start_allocated_bytes, result.peak_allocated_bytes, result.peak_step) == (900, 900, 1)
+    assert [(row.name, row.size_bytes) for row in result.rows] == [("aten::empty", 900)]

@@ -138,3 +138,30 @@ def test_a_trace_without_steps_is_told_how_to_mark_them(steps):
     b.kernel("k", 10)
     with pytest.raises(TraceLensError, match=r"not_available.*prof\.step"):
         steps(b)
+
+
+def test_utilisation_leaves_out_the_wait_behind_earlier_work_and_its_gaps(steps):
+    b, square = TraceBuilder(), tensor([SIDE, SIDE], "bf16")
+    b.early_kernel("k", 2000, at=0)
+    b.early_kernel("k", 2000, at=2100)
+    with b.step(0):
+        b.work(4000)
+        with b.op("aten::mm", square, square):
+            b.kernel("gemm", 1000)
+    result, expected = steps(b), 100 * 2 * SIDE**3 / (H100_BF16_TFLOPS * 1e12 * 1e-3)
+    assert (result.rows[0].mfu_pct, result.steady.mfu_pct) == pytest.approx((expected, expected), rel=0.002)
+
+
+def test_under_gradient_accumulation_an_optimizer_step_is_no_outlier(steps):
+    b = TraceBuilder()
+    for number in range(12):
+        with b.step(number):
+            b.kernel("k", 2995 if number == 5 else 995)
+            if number % 4 == 3:
+                with b.annotation("Optimizer.step#AdamW.step"):
+                    b.kernel("adam", 600)
+            b.stream_synchronize()
+    result = steps(b)
+    assert result.outliers == [5]
+    message = {notice.code: notice.message for notice in result.warnings}["gradient_accumulation"]
+    assert "3, 7, 11" in message and "5.60 ms apart" in message  # 6.6 and 4.6

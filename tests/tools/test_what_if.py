@@ -119,3 +119,16 @@ def test_a_finding_replays_to_its_wall_saving(ask, tmp_path):
         assert saving_us == pytest.approx(row.wall_saving_us, abs=0.01)
     with pytest.raises(TraceLensError, match=f"not_found: .*{rows[0].id}"):
         ask("what_if", trace=trace, changes=[{"finding": "compute-p99"}])
+
+
+def test_a_faster_host_is_warned_of_the_warm_up_that_it_shortens(ask, tmp_path):
+    b = TraceBuilder()
+    b.kernel("gemm", 100)
+    b.api_call("cuModuleLoad", 5000)
+    b.kernel("gemm", 100)
+
+    def codes(**change):
+        result = ask("what_if", trace=b.write(tmp_path / "t.json"), changes=[{**change, "speedup": 2}]).result
+        return [notice.code for notice in result.warnings]
+
+    assert (codes(host=True), codes(kernel="gemm")) == (["saving_may_not_recur"], [])

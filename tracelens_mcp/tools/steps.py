@@ -29,10 +29,11 @@ def render(result: Steps) -> str:
     if result.outliers:
         sentences.append(f"Outliers: {', '.join(map(str, result.outliers))}.")
     parts = [" ".join(sentences)]
-    fields = [name for name in StepRow.model_fields if name != "spread"]
+    fields = [name for name in StepRow.model_fields if name not in ("step", "spread")]
     if columns := [name for name in fields if any(getattr(row, name) is not None for row in result.rows)]:
-        parts.append(table(columns, ([getattr(row, name) for name in columns] for row in result.rows)))
-    if spreads := [(row.step, *dict(row.spread).values()) for row in result.rows if row.spread]:
+        cells = ([str(row.step), *(getattr(row, name) for name in columns)] for row in result.rows)
+        parts.append(table(["step", *columns], cells))
+    if spreads := [(str(row.step), *dict(row.spread).values()) for row in result.rows if row.spread]:
         parts.append(table(["step", *RankSpread.model_fields], spreads))
     return "\n\n".join(parts)
 

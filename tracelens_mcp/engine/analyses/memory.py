@@ -59,8 +59,9 @@ def memory(view: View, page: Page = ALL_ROWS) -> Memory:
                 "This trace has no memory events for this GPU. Record with torch.profiler and profile_memory=True."
             )
         raise TraceLensError("not_available", problem)
-    peak = int(chosen[np.argmax(events.allocated[chosen])])
-    moment, reserved = events.time[[peak]], int(events.reserved[chosen].max())
+    levels = np.append(chosen, max(chosen[0] - 1, 0))  # what was held as the scope began counts too
+    peak = int(levels[np.argmax(events.allocated[levels])])
+    moment, reserved = np.maximum(events.time[[peak]], view.host_time.start[0]), int(events.reserved[levels].max())
     step = int(step_at(trace.host, trace.steps, moment)[0])
     span = int(trace.layer(HostKind.OP).enclosing(events.thread[[peak]], moment, moment)[0])
     rows = _holders(trace, events, peak)

@@ -27,7 +27,7 @@ MEANINGS: dict[Cause, str] = {
     "dependency": "the work was launched, but waited on a stream, another GPU or the driver",
     "micro_gap": "under 10 µs between kernels that were already queued",
     "warm_up": "a one-off stall: module load, compile, autotune, first allocation or first call",
-    "unrecorded_work": "the host was blocked on GPU work that is not in the file",
+    "unrecorded_work": "the host launched, or was blocked on, GPU work that is not in the file",
     "profiler": "the profiler's own code ran",
     "out_of_scope": "the GPU ran work from outside this scope",
     "unknown": "the trace has no launch call for the next GPU event",

@@ -38,7 +38,7 @@ class StepRow(Model):
     gap_before_us: Micros | None
     """From the end of the previous step's annotation to the start of this one's."""
     mfu_pct: Percent | None
-    """Matrix FLOPs without recompute, over duration_us, against peak_tflops."""
+    """Matrix FLOPs without recompute, over duration_us less any wait behind earlier work, against peak_tflops."""
     hfu_pct: Percent | None
     """The same with recompute."""
     coverage_pct: Percent | None

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tracelens_mcp.engine.findings.ranking import rank_findings
@@ -262,8 +264,95 @@ def test_the_shares_without_warm_up_leave_out_autotuning_kernels_too(examine):
     b.kernel("k", 100)
     with b.op("_compile.compile_inner (dynamo_timed)"):
         b.work(5000)
-        b.kernel("candidate", 3000)
+        b.kernel("candidate", 2000)
+        b.memcpy("DtoD", 10**9, 1000)
         b.work(9000)
     b.kernel("k", 95)
     [remark] = [remark for remark in examine(b)[1].remarks if remark.startswith("Without")]
     assert "autotuning tried (3.00 ms), the total is 200.0 µs: 97.5% compute" in remark
+
+
+def test_copies_that_have_their_own_stream_are_not_told_to_get_one(examine):
+    b = TraceBuilder()
+    b.kernel("k", 1000)
+    b.memcpy("HtoD", 10**7, 500, stream=9, at=1005)
+    assert "stream of their own" in examine(b)[0]["exposed_copies"].finding.action
+
+
+def test_weights_are_not_taken_for_the_next_input(examine):
+    b = TraceBuilder()
+    for _ in range(10):
+        b.memcpy("HtoD", 10**7, 500)
+    b.kernel("k", 1000)
+    assert "before the first kernel" in examine(b)[0]["exposed_copies"].finding.action
+
+
+@pytest.mark.parametrize(("host_us", "advice"), [(0, "tensor parallelism"), (2000, "Let the host run ahead")])
+def test_an_all_reduce_in_the_middle_of_the_backward_pass_does_not_outlast_it(examine, host_us, advice):
+    b = TraceBuilder(rank=0, world_size=2)
+    with b.backward(None, "MmBackward0"):
+        for _ in range(4):
+            b.kernel("k", 1000)
+            b.collective("all_reduce", 1024, 400)
+            b.work(host_us)
+    assert advice in examine(b)[0]["exposed_communication"].finding.action
+
+
+def test_a_collective_that_overlaps_in_part_is_not_told_to_be_asynchronous(examine):
+    b = TraceBuilder(rank=0, world_size=2)
+    b.collective("all_to_all", 1024, 1500, wait=False)
+    b.kernel("k", 1000)
+    assert "issue it earlier" in examine(b)[0]["exposed_communication"].finding.action
+
+
+@pytest.mark.parametrize(
+    ("file", "ops", "advice"),
+    [
+        ("train.py", "item _local_scalar_dense", "no .item()"),
+        ("torch/amp/grad_scaler.py", "item", "fused=True"),
+        ("train.py", "is_nonzero item", "branches"),
+        ("train.py", "index nonzero", "depends on the data"),
+        ("train.py", "index to copy_", "is on the CPU"),
+        ("train.py", "one_hot item", "aten::one_hot reads"),
+        ("train.py", "to copy_", "non_blocking=True"),
+    ],
+)
+def test_a_sync_is_advised_by_all_the_ops_around_it(examine, file, ops, advice):
+    b = TraceBuilder(op_us=1)
+    b.kernel("k", 1000)
+    with b.frame(file, 1, "step"), ExitStack() as nested:
+        for op in ops.split():
+            nested.enter_context(b.op(f"aten::{op}"))
+        b.stream_synchronize()
+    b.work(200)
+    b.kernel("k", 1000)
+    assert advice in examine(b)[0]["blocking_sync"].finding.action
+
+
+def test_workers_that_start_anew_are_to_be_kept(examine):
+    b = TraceBuilder()
+    b.kernel("k", 100)
+    with b.frame("torch/utils/data/dataloader.py", 480, "__iter__"):
+        b.work(5000)
+    with b.annotation(LOADER):
+        b.work(5000)
+    b.kernel("k", 100)
+    assert "starts its workers anew" in examine(b)[0]["input_pipeline"].finding.action
+
+
+def test_a_gap_that_another_cause_cuts_in_two_counts_once(examine):
+    b = TraceBuilder()
+    for _ in range(3):
+        b.kernel("k", 10)
+        b.work(310)
+        with b.annotation(LOADER):
+            b.work(100)
+        b.work(195)
+    assert "in 2 gaps of typically 500.0 µs" in examine(b)[0]["host_bound"].finding.insight
+
+
+def test_a_host_that_is_mostly_ahead_is_not_told_to_raise_the_batch_size(examine):
+    starved(b := TraceBuilder())
+    for _ in range(190):
+        b.kernel("k", 100)
+    assert "late for only 9 of 200" in examine(b)[0]["host_bound"].finding.action

@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_time.threads import on_launching_threads, time_of, waits_of
+from tracelens_mcp.engine.analyses.host_time.threads import on_launching_threads, on_threads, time_of, waits_of
 from tracelens_mcp.engine.analyses.host_time.warm_up import repeated_allocations, warm_up_rows
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -18,6 +18,8 @@ from tracelens_mcp.engine.trace.trace import Trace
 Activity = Literal["warm_up", "profiler", "input_pipeline", "allocation", "sync", "host", "unknown"]
 Label = TypeVar("Label")
 
+OF_ONE_THREAD: tuple[Activity, ...] = ("input_pipeline", "sync")  # these stop no other thread
+
 _INPUT_FRAME = re.compile(r"data_?loader\.py\(\d+\): (__next__|__iter__|_next_data)$")
 _INPUT_RANGE = re.compile(
     r"^enumerate\(DataLoader|^IteratorGetNext|(?<![a-z])(data[ _-]?(load(er|ing)?|fetch)|(next|get|load|fetch)[ _-]?"
@@ -27,9 +29,15 @@ _INPUT_RANGE = re.compile(
 _PROFILER_FRAME = re.compile(r"profiler[/\\]profiler\.py\(\d+\): (step|_transit_action|stop|__exit__)$")
 
 
-def host_activity(trace: Trace, during: Intervals) -> dict[Activity, Intervals]:
-    """Disjoint parts that make up `during`. `host` is any other work; `sync` is waiting for the GPU."""
-    layers = [(activity, time_of(trace, rows)) for activity, rows in activity_rows(trace).items()]
+def host_activity(trace: Trace, during: Intervals, threads: Ints | None = None) -> dict[Activity, Intervals]:
+    """Disjoint parts that make up `during`. `host` is any other work; `sync` is waiting for the GPU.
+
+    With `threads`, the others' fetching and waiting does not count.
+    """
+    layers = []
+    for activity, rows in activity_rows(trace).items():
+        counted = rows if threads is None or activity not in OF_ONE_THREAD else on_threads(trace, rows, threads)
+        layers.append((activity, time_of(trace, counted)))
     return split(during, layers, "host" if (trace.gpu.launch >= 0).any() else "unknown")
 
 

@@ -9,6 +9,7 @@ from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.tables import GpuKind
 from tracelens_mcp.engine.trace.trace import Trace
+from tracelens_mcp.engine.trace.view import View
 
 
 @memoised
@@ -21,8 +22,24 @@ def launching_threads(trace: Trace) -> Ints:
     return threads[np.sort(Groups.by(threads).first)]
 
 
+@memoised
+def driving_threads(view: View) -> Ints:
+    """Those that take turns at the main work: the steps', autograd's, and the one with the most launches.
+
+    Any other runs beside them, and holds up only what it launches itself.
+    """
+    trace, launch = view.trace, view.gpu.launch
+    threads, backward = trace.host.thread[launch[launch >= 0]], view.gpu.backward[launch >= 0]
+    busiest = np.bincount(threads, minlength=1).argmax()
+    return np.unique(np.concatenate([[busiest], threads[backward], trace.host.thread[trace.steps.span]]))
+
+
 def on_launching_threads(trace: Trace, rows: Ints) -> Ints:
-    return rows[np.isin(trace.host.thread[rows], launching_threads(trace)) & ~trace.host.captured[rows]]
+    return on_threads(trace, rows, launching_threads(trace))
+
+
+def on_threads(trace: Trace, rows: Ints, threads: Ints) -> Ints:
+    return rows[np.isin(trace.host.thread[rows], threads) & ~trace.host.captured[rows]]
 
 
 def time_of(trace: Trace, rows: Ints) -> Intervals:

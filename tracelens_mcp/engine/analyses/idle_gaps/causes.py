@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_time.activity import activity_rows, host_activity, split
-from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy, time_of, waits_of
+from tracelens_mcp.engine.analyses.host_time.activity import OF_ONE_THREAD, activity_rows, host_activity, split
+from tracelens_mcp.engine.analyses.host_time.threads import any_gpu_busy, driving_threads, on_threads, time_of, waits_of
 from tracelens_mcp.engine.analyses.host_time.waits import launch_calls
 from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
@@ -18,6 +18,7 @@ from tracelens_mcp.engine.trace.arrays import first_match
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.compilation import compilation_rows
 from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.launch_links import launches_without_work
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.steps import step_at
 from tracelens_mcp.engine.trace.tables import GpuKind
@@ -63,16 +64,44 @@ def _parts(view: View) -> Iterator[tuple[Cause, Intervals]]:
     unfed = Intervals.union(idle.start[~micro], ready[~micro])
     blocked = _blocked_on_nothing(view, _chosen(idle, ~micro))
     sides = [("blocked", blocked), ("unlinked", _chosen(idle, call < 0)), ("host", unfed)]
+    lost = _running_lost_kernels(view, following)
     for side, part in split(_chosen(idle, ~micro), sides, "gpu").items():
         if side == "host":
-            yield from _host_parts(view, part)
+            for threads, fed in _by_feeder(view, part, lookup(trace.host.thread, call)):
+                yield from _host_parts(view, fed, threads, lost)
         elif side == "blocked":
             elsewhere: list[tuple[Cause, Intervals]] = [("dependency", any_gpu_busy(trace))]
             yield from split(part, elsewhere, "unrecorded_work").items()
         else:
-            warming: list[tuple[Cause, Intervals]] = [("warm_up", time_of(trace, activity_rows(trace)["warm_up"]))]
+            layers: list[tuple[Cause, Intervals]] = [
+                ("warm_up", time_of(trace, activity_rows(trace)["warm_up"])),
+                ("unrecorded_work", lost),
+            ]
             rest: Cause = "unknown" if side == "unlinked" else "dependency"
-            yield from split(part, warming, rest).items()
+            yield from split(part, layers, rest).items()
+
+
+def _running_lost_kernels(view: View, following: Ints) -> Intervals:
+    """In gaps across which the profiler dropped records: while those kernels were launched, and once the next was."""
+    trace, idle = view.trace, timeline_of(view).idle
+    if not any(notice.code == "missing_gpu_records" for notice in view.notices):
+        return Intervals.between(0, 0)
+    launched = np.sort(trace.host.start[launches_without_work(trace.recording)])
+    before, after = (lookup(trace.host.start, view.gpu.launch[event]) for event in (following - 1, following))
+    first, stop = np.searchsorted(launched, before, side="right"), np.searchsorted(launched, after)
+    gaps = np.flatnonzero((before >= 0) & (stop > first))
+    start = np.concatenate([launched[first[gaps]], after[gaps]]).clip(min=np.tile(idle.start[gaps], 2))
+    return Intervals.union(start, np.concatenate([launched[stop[gaps] - 1], idle.end[gaps]]))
+
+
+def _by_feeder(view: View, unfed: Intervals, feeder: Ints) -> Iterator[tuple[Ints, Intervals]]:
+    """Sets apart the gaps that a side thread ends, if it fetches or waits. `feeder` launched each gap's next event."""
+    trace, idle, driving = view.trace, timeline_of(view).idle, driving_threads(view)
+    marked = trace.host.thread[np.concatenate([activity_rows(trace)[activity] for activity in OF_ONE_THREAD])]
+    aside = np.isin(feeder, np.setdiff1d(marked, driving))
+    for thread in np.unique(feeder[aside]):
+        yield np.array([thread]), unfed & _chosen(idle, feeder == thread)
+    yield driving, unfed & _chosen(idle, ~aside) if aside.any() else unfed
 
 
 def _blocked_on_nothing(view: View, gaps: Intervals) -> Intervals:
@@ -88,12 +117,13 @@ def _blocked_on_nothing(view: View, gaps: Intervals) -> Intervals:
     return gaps & time_of(trace, stalled) if len(stalled) else Intervals.between(0, 0)
 
 
-def _host_parts(view: View, unfed: Intervals) -> Iterator[tuple[Cause, Intervals]]:
-    for activity, part in host_activity(view.trace, unfed).items():
+def _host_parts(view: View, unfed: Intervals, threads: Ints, lost: Intervals) -> Iterator[tuple[Cause, Intervals]]:
+    for activity, part in host_activity(view.trace, unfed, np.append(threads, driving_threads(view))).items():
         if activity == "host":
             layers: list[tuple[Cause, Intervals]] = [
+                ("unrecorded_work", lost),
                 ("warm_up", _first_step_stalls(view, part)),
-                ("sync", _lost_to_syncs(view, unfed)),
+                ("sync", _lost_to_syncs(view, unfed, threads)),
             ]
             yield from split(part, layers, "host_bound").items()
         else:
@@ -115,14 +145,15 @@ def _first_step_stalls(view: View, working: Intervals) -> Intervals:
     )
 
 
-def _lost_to_syncs(view: View, unfed: Intervals) -> Intervals:
+def _lost_to_syncs(view: View, unfed: Intervals, threads: Ints) -> Intervals:
     """The host-side idle time that a host which never waited would have hidden.
 
     Each wait for a busy GPU costs the host that much of its lead. Later gaps use the lost lead up, and what
     remains of them would be there without the waits too.
     """
     trace, waits = view.trace, waits_of(view.trace)
-    waiting = time_of(trace, np.setdiff1d(waits.row[~waits.by_profiler], activity_rows(trace)["warm_up"]))
+    rows = on_threads(trace, waits.row[~waits.by_profiler], threads)
+    waiting = time_of(trace, rows[~np.isin(rows, activity_rows(trace)["warm_up"])])
     if not len(waiting):
         return waiting
     lost = np.append(0, np.cumsum(timeline_of(view).busy.overlap(waiting.start, waiting.end)))

@@ -6,6 +6,7 @@ from tracelens_mcp.engine.analyses.host_time import site_during, site_of
 from tracelens_mcp.engine.analyses.idle_gaps.causes import NOT_THE_WORKLOAD, idle_by_cause
 from tracelens_mcp.engine.analyses.idle_gaps.table import CAUSES, gaps_of, time_per_gap
 from tracelens_mcp.engine.analyses.timeline import timeline_of
+from tracelens_mcp.engine.analyses.whole_device import steady_of
 from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause, CauseTime, CauseTotal, GapRow, IdleGaps
@@ -19,11 +20,6 @@ PYTHON_OVERHEAD = (
     "Python frames were recorded, which slows the host, so host-side idle time is an upper bound. "
     "Record again with with_stack=False to measure it."
 )
-_REMEDIES: dict[Cause, str] = {
-    "warm_up": "Record after more warm-up steps, or pass step=steady.",
-    "unrecorded_work": "Synchronise before recording starts, or record more steps.",
-    "profiler": "It is not there in an ordinary run.",
-}
 
 
 def idle_gaps(view: View, page: Page = ALL_ROWS, cause: Cause | None = None) -> IdleGaps:
@@ -59,16 +55,32 @@ def idle_notices(view: View) -> list[Notice]:
             site = site_during(view.trace, parts[cause])
             where = f" The longest is in {site.describe()}." if site else ""
             message = f"{duration(parts[cause].total / 1000)} of idle time claims no saving ({MEANINGS[cause]}).{where}"
-            notices.append(Notice(cause, f"{message} {_REMEDIES[cause]}"))
+            notices.append(Notice(cause, f"{message} {_remedy(view, cause)}"))
     if "unknown" in parts:
-        message = (
-            f"{duration(parts['unknown'].total / 1000)} of idle time has no known cause: {MEANINGS['unknown']}. "
-            "Record host activity too (ProfilerActivity.CPU, rocprofv3 --hip-trace, nsys -t cuda)."
-        )
-        notices.append(Notice("idle_cause_unknown", message))
+        message = f"{duration(parts['unknown'].total / 1000)} of idle time has no known cause: {MEANINGS['unknown']}."
+        notices.append(Notice("idle_cause_unknown", f"{message} {how_to_record_launches(view)}"))
     if parts.keys() & {"host_bound", "sync"} and slowed_by_profiler(view):
         notices.append(Notice("profiler_overhead", PYTHON_OVERHEAD))
     return notices
+
+
+def _remedy(view: View, cause: Cause) -> str:
+    if cause == "warm_up":
+        steady = steady_of(view)
+        if steady.any() and not steady.all() and view.scope.step != "steady":
+            return "Record after more warm-up steps, or pass step=steady."
+        return "Record after more warm-up steps, or leave it out with start_us and end_us."
+    if cause == "profiler":
+        return "It is not there in an ordinary run."
+    if any(notice.code == "missing_gpu_records" for notice in view.notices):
+        return "Record a shorter stretch, so that the profiler drops nothing."
+    return "Synchronise before recording starts, or record more steps."
+
+
+def how_to_record_launches(view: View) -> str:
+    if (view.gpu.launch >= 0).any():
+        return "Other launches were recorded, so these were dropped, came earlier, or used an API that was not traced."
+    return "Record the host's calls too (ProfilerActivity.CPU, rocprofv3 --hip-trace, nsys -t cuda)."
 
 
 def slowed_by_profiler(view: View) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.host_time.threads import driving_threads
 from tracelens_mcp.engine.analyses.host_time.waits import WaitKind, blocking_calls
 from tracelens_mcp.engine.analyses.replay.launch_queue import LaunchQueue
 from tracelens_mcp.engine.analyses.replay.program import Program
@@ -75,9 +76,7 @@ def _waits(program: Program) -> tuple[Ints, Ints]:
     start, end, issued = host.start[calls.row], host.end[calls.row], np.sort(launches.issued)
     others = np.searchsorted(issued, end) - np.searchsorted(issued, start, side="right")
     others -= np.isin(calls.row, launches.row)
-    threads = host.thread[launches.row]
-    backward = launches.of_event[program.view.gpu.backward & (launches.of_event >= 0)]
-    driving = np.concatenate([[np.bincount(threads).argmax()], threads[backward], host.thread[trace.steps.span]])
+    driving = driving_threads(program.view)
     # A helper thread's wait stops nothing while the others go on launching.
     kept = (end > issued[0]) & (start < issued[-1]) & ((others <= 0) | np.isin(host.thread[calls.row], driving))
     return calls.row[kept], calls.kind[kept]

@@ -9,6 +9,7 @@ from tracelens_mcp.engine.analyses.steps.timing import (
     behind_earlier_work,
     busy_ns,
     deviation,
+    optimising,
     state_of,
     steps_in_scope,
     times_of,
@@ -60,6 +61,7 @@ def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across
             *notices,
             *_backlog_notices(view, chosen),
             *_unrecorded_notices(view, chosen),
+            *_accumulation_notices(view, chosen[steady_of(view)[chosen]]),
             *_utilisation_notices(view, chosen, arch),
         ],
         next="Pass step=N or step=steady to any tool; idle_gaps with an outlier's step says what held it up.",
@@ -72,7 +74,7 @@ def _row(view: View, step: int, busy: int, arch: Arch | None) -> StepRow:
     time_ns = int(times.end[step] - times.start[step])
     span = view.span if view.window == whole_device(view).window else whole_device(view).span
     own_ns = time_ns - _backlog_ns(view, own)
-    mfu, hfu = work.utilisation_pct(own, time_ns, arch)
+    mfu, hfu = work.utilisation_pct(own, own_ns, arch)
     return StepRow(
         step=int(trace.steps.number[step]),
         state=state_of(view, step),
@@ -101,8 +103,9 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
     periods = np.where(follows, times.end[steady] - times.end[steady - 1], durations)
     decodes = follows & np.array([batch is not None and batch.phase == "decode" for batch in batches])
     tokens = [batch.tokens for batch in batches if batch and batch.tokens is not None]
-    own_ns = int(periods.sum()) - _backlog_ns(view, steady)
-    mfu, hfu = step_work(whole_device(view)).utilisation_pct(steady, int(durations.sum()), arch)
+    backlog_ns = _backlog_ns(view, steady)
+    own_ns = int(periods.sum()) - backlog_ns
+    mfu, hfu = step_work(whole_device(view)).utilisation_pct(steady, int(durations.sum()) - backlog_ns, arch)
     return SteadyState(
         steps=shorten(runs(view.trace.steps.number[steady].tolist())),
         count=len(steady),
@@ -117,7 +120,7 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
 
 
 def _backlog_ns(view: View, chosen: Ints) -> int:
-    """Time that the steps spent behind earlier work, which served tokens that the trace does not count."""
+    """Time that the steps spent behind earlier work, whose tokens and FLOPs the trace does not count."""
     return int(behind_earlier_work(view).overlap(times_of(view).start[chosen], times_of(view).end[chosen]).sum())
 
 
@@ -128,10 +131,9 @@ def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
         return []
     message = (
         f"Step {runs(view.trace.steps.number[chosen[delayed]].tolist())} includes {duration(int(behind.sum()) / 1000)} "
-        "in which the GPU was still on work from before the recording, so it looks slower than it is. See busy_us."
+        "in which the GPU was still on work from before the recording, so it looks slower than it is. See busy_us. "
+        "Utilisation and token rates leave that time out."
     )
-    if any(view.trace.serving_steps()):
-        message += " The token rates leave that time out."
     return [Notice("earlier_work", message)]
 
 
@@ -148,6 +150,19 @@ def _unrecorded_notices(view: View, chosen: Ints) -> list[Notice]:
         "utilisation and token rates are too low. See busy_us, and synchronise before recording starts."
     )
     return [Notice("unrecorded_work", message)]
+
+
+def _accumulation_notices(view: View, steady: Ints) -> list[Notice]:
+    updates = steady[optimising(view)[steady]]
+    if len(updates) in (0, len(steady)):
+        return []
+    message = (
+        f"Only step {shorten(runs(view.trace.steps.number[updates].tolist()))} runs the optimizer, as with gradient "
+        "accumulation. A step here is then a micro-batch, and the median is not the time of an update."
+    )
+    if len(updates) > 1:
+        message += f" Updates are {duration(float(np.median(np.diff(times_of(view).end[updates]))) / 1000)} apart."
+    return [Notice("gradient_accumulation", message)]
 
 
 def _utilisation_notices(view: View, chosen: Ints, arch: Arch | None) -> list[Notice]:

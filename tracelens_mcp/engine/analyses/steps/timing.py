@@ -4,10 +4,12 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.whole_device import steady_of, whole_device
 from tracelens_mcp.engine.results.steps import State
-from tracelens_mcp.engine.trace.columns import Floats, Ints
+from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.steps import StepTimes, step_times, whole_steps
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.steps import StepTimes, step_at, step_times, whole_steps
+from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
 
 OUTLIER_SHARE = 0.2  # an outlier is this far from the median of its peers,
@@ -32,16 +34,27 @@ def steps_in_scope(view: View) -> Ints:
 def deviation(view: View) -> Floats:
     """For an outlier, its distance from its peers' median as a share of that; 0 for any other step.
 
-    Peers are the steady steps. Of a server's only the decode steps are alike enough to compare.
+    Peers are the steady steps that do or do not run the optimizer. Of a server's only decode steps are alike enough.
     """
     durations, batches = times_of(view).end - times_of(view).start, view.trace.serving_steps()
-    peers = steady_of(view) & np.array([batch is None or batch.phase == "decode" for batch in batches], np.bool_)
-    if peers.sum() < OUTLIER_PEERS:
-        return np.zeros(len(durations))
-    usual = max(float(np.median(durations[peers])), 1)
-    distance = np.abs(durations - usual)
-    far = distance > max(OUTLIER_SHARE * usual, OUTLIER_DEVIATIONS * float(np.median(distance[peers])))
-    return np.where(peers & far, distance / usual, 0)
+    alike = steady_of(view) & np.array([batch is None or batch.phase == "decode" for batch in batches], np.bool_)
+    deviations = np.zeros(len(durations))
+    for peers in (alike & optimising(view), alike & ~optimising(view)):
+        if peers.sum() >= OUTLIER_PEERS:
+            usual = max(float(np.median(durations[peers])), 1)
+            distance = np.abs(durations[peers] - usual)
+            far = distance > max(OUTLIER_SHARE * usual, OUTLIER_DEVIATIONS * float(np.median(distance)))
+            deviations[peers] = far * distance / usual
+    return deviations
+
+
+@memoised
+def optimising(view: View) -> Mask:
+    """The steps that run a PyTorch optimizer."""
+    trace, host = view.trace, view.trace.host
+    ranges = np.flatnonzero(host.kind == HostKind.ANNOTATION)
+    ranges = ranges[named(trace.names, host.name[ranges], lambda name: name.startswith("Optimizer.step#"))]
+    return np.isin(np.arange(len(trace.steps)), step_at(host, trace.steps, host.start[ranges]))
 
 
 def state_of(view: View, step: int) -> State:
@@ -78,7 +91,7 @@ def behind_earlier_work(view: View) -> Intervals:
     """When the GPU was still on work from before the recording: early events, or none while the first launch waited."""
     gpu, whole = view.trace.gpu, whole_device(view)
     early = gpu.early & (gpu.device == view.device_id)
-    behind = Intervals.union(gpu.start[early], gpu.end[early])
+    behind = Intervals.between(0, int(gpu.end[early].max(initial=0)))  # they were queued, so ran back to back
     if len(whole) and (launch := int(whole.gpu.launch[0])) >= 0:
         queued = Intervals.between(int(view.trace.host.end[launch]), int(whole.gpu.start[0]))
         if queued.total >= QUEUED_NS:

@@ -37,7 +37,9 @@ def resolve(view: View, change: Change, fixes: Mapping[str, Remedy]) -> Resolved
     how = "removed" if change.remove else f"{change.speedup:g}× as fast" if change.speedup else "fixed"
     if change.finding:
         fix = fixes[change.finding]
-        if factor is not None:
+        if not len(fix.events) and not fix.host:  # a wait is dropped or not
+            how = "fixed"
+        elif factor is not None:
             fix = replace(fix, factor=factor, host_factor=fix.host_factor if len(fix.events) else factor, claim_ns=None)
         return Resolved(f"{change.finding} {how}", fix)
     if factor is None or change.syncs:

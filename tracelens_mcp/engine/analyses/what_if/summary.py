@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay.critical_path import GAPS, HOST, OTHER_WAITS, critical_path
 from tracelens_mcp.engine.analyses.replay.graph import Graph, graph_of
@@ -49,7 +50,12 @@ def what_if(view: View, changes: Sequence[Change], fixes: Mapping[str, Remedy] |
         dependencies=_dependencies(graph),
         assumptions=_assumptions(graph),
         scope=view.covered(),
-        warnings=[*view.notices, *(notice for each in resolved for notice in each.notices), *_notices(graph, after)],
+        warnings=[
+            *view.notices,
+            *(notice for each in resolved for notice in each.notices),
+            *_notices(graph, after),
+            *(_artefact_notices(view) if any(change.host or change.syncs for change in changes) else ()),
+        ],
         next=_next(after),
     )
 
@@ -127,6 +133,18 @@ def _notices(graph: Graph, path: dict[str, float]) -> list[Notice]:
         )
         notices.append(Notice("profiler_overhead", message))
     return notices
+
+
+def _artefact_notices(view: View) -> list[Notice]:
+    parts = {cause: part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    if sum(parts.values()) <= NOTABLE_SHARE * view.span.total:
+        return []
+    message = (
+        f"{duration(sum(parts.values()) / 1000)} of the baseline is idle time that an ordinary step does not have "
+        f"({', '.join(parts)}). A change to the host or its waits can shorten that too, so the saving may not recur. "
+        "idle_gaps says where it lies: choose a scope without it."
+    )
+    return [Notice("saving_may_not_recur", message)]
 
 
 def _next(path: dict[str, float]) -> str:

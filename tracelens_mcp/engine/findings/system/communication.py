@@ -1,20 +1,21 @@
 """Collectives that no computation hides."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracelens_mcp.engine.analyses.collectives.kinds import UNKNOWN
 from tracelens_mcp.engine.analyses.collectives.table import collectives_of
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, timeline_of
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shares, shorter_events
+from tracelens_mcp.engine.findings.system.shared import MOSTLY, metrics, of_total, saving_of, shares, shorter_events
 from tracelens_mcp.engine.text import duration, percent, plural, shorten, shorten_frame, size
-from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, lookup
 
 OVERLAP_SHARE = 0.7  # the first and last collectives of a pass have nothing to hide behind
-MOSTLY = 0.5
+IN_LINE_SHARE = 0.25  # tensor parallelism has as much again in the forward pass
+PARTLY_HIDDEN_SHARE = 0.3
 
 _ACTIONS = {
     "all_gather": "Prefetch it a layer ahead (FSDP's forward and backward prefetch), or keep parameters unsharded "
@@ -23,8 +24,16 @@ _ACTIONS = {
     "all_to_all": "Issue it asynchronously and run independent work, or another micro-batch, before waiting for it.",
     "broadcast": "If these are DistributedDataParallel's buffers, set broadcast_buffers=False.",
 }
-_UNNAMED = "the collectives that the trace does not name"
+_UNNAMED = "unnamed communication"
 _SYNC_LESS = "Sync less often (gradient accumulation under no_sync)"
+_UNFED = (
+    "The next kernel is mostly launched only after it has ended, so nothing is queued that could hide it. "
+    "Let the host run ahead first: idle_gaps says what holds it up."
+)
+_IN_LINE = (
+    "The backward pass stops for it and then goes on, as with tensor parallelism or synchronised batch norm. Overlap "
+    "it with the weight gradients or in chunks, or spread each layer over fewer GPUs."
+)
 _ANY = "Issue it asynchronously on its own stream, and wait only where its result is used."
 
 
@@ -35,7 +44,8 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
         return
     timeline, whole = timeline_of(view), breakdown_of(view)
     free_compute_us = (timeline.computation - timeline.communication).total / 1000
-    kinds, moved = _kinds(case, events)
+    names, moved = _described(case, events)
+    kinds = _largest(names, case.unclaimed_ns[events])
     hidden = percent(100 * (1 - whole.exposed_comm_us / whole.total_comm_us))
     # With next to no computation left to hide behind, only less traffic helps, and nothing says how much less.
     saving = saving_of(min(time_us, free_compute_us), OVERLAP_SHARE) if case.is_worth_scoring(free_compute_us) else None
@@ -46,7 +56,7 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
         title="Communication is not hidden",
         insight=f"For {of_total(case, time_us)} the GPU only communicates, in {plural(len(events), 'collective')}: "
         f"{shares(kinds)}. Computation hides {hidden} of {duration(whole.total_comm_us)} of communication.",
-        action=_action(case, events, kinds[0][0], outlasts_compute=time_us > free_compute_us),
+        action=_action(case, events[names == kinds[0][0]], kinds[0][0], outlasts_compute=time_us > free_compute_us),
         time_us=time_us,
         saving=saving,
         evidence=[Evidence("timeline_breakdown"), Evidence("collective_report")],
@@ -71,33 +81,56 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
     )
 
 
-def _kinds(case: Case, events: Ints) -> tuple[list[tuple[str, float]], int | None]:
-    """The collectives with the most unclaimed time, and the bytes of all where each has a size."""
+def _described(case: Case, events: Ints) -> tuple[NDArray[np.str_], int | None]:
+    """Each one's kind, and the bytes of all where each has a size."""
     messages = dict(iter(collectives_of(case.view.trace)))
     own = [messages.get(row) for row in case.view.rows[events].tolist()]
-    times: Counter[str] = Counter()
-    for message, time_ns in zip(own, case.unclaimed_ns[events].tolist(), strict=True):
-        times[message.collective if message and message.collective != UNKNOWN else _UNNAMED] += time_ns
+    names = [shorten(each.collective, 50) if each and each.collective != UNKNOWN else _UNNAMED for each in own]
     sizes = [message.bytes for message in own if message and message.bytes is not None]
-    kinds = [(shorten(name, 50), 100 * time_ns / times.total()) for name, time_ns in times.most_common(3)]
-    return kinds, sum(sizes) if len(sizes) == len(own) else None
+    return np.array(names), sum(sizes) if len(sizes) == len(own) else None
+
+
+def _largest(names: NDArray[np.str_], times: Floats) -> list[tuple[str, float]]:
+    kinds, of_event = np.unique(names, return_inverse=True)
+    pcts = 100 * np.bincount(of_event, times) / times.sum()
+    return [(str(kinds[kind]), float(pcts[kind])) for kind in np.argsort(-pcts, kind="stable")[:3]]
 
 
 def _action(case: Case, events: Ints, collective: str, outlasts_compute: bool) -> str:
-    view, gpu, weights = case.view, case.view.gpu, case.unclaimed_ns[events]
-    worst = int(events[np.argmax(weights)])
+    """`events` are those of that collective."""
+    view, gpu = case.view, case.view.gpu
+    worst = int(events[np.argmax(case.unclaimed_ns[events])])
     place = max(int(gpu.source[worst]), int(gpu.annotation[worst]))
     around = view.trace.host_name(place) if place >= 0 else ""
     where = f" (the longest is under {shorten_frame(around)})" if around and not around.startswith("nccl") else ""
-    advice = _ACTIONS.get(collective, _ANY)
-    if collective == "all_reduce" and weights[gpu.backward[events]].sum() > MOSTLY * weights.sum():
+    more = " Overlap alone cannot hide it all: also check the links, and give each GPU more work." * outlasts_compute
+    return f"Start with {collective}{where}. {_advice(case, events, collective, worst)}{more}"
+
+
+def _advice(case: Case, events: Ints, collective: str, worst: int) -> str:
+    """By the kernel that runs next: whether it had been launched, and whether the backward pass goes on."""
+    view, gpu = case.view, case.view.gpu
+    kernels = np.flatnonzero(view.computation)
+    following = np.append(kernels, NONE)[np.searchsorted(gpu.start[kernels], gpu.end[events])]
+    goes_on = lookup(gpu.backward, following, False)
+    unfed = lookup(view.trace.host.start, lookup(gpu.launch, following)) > gpu.end[events]
+
+    def share(chosen: Mask) -> float:
+        return float(np.average(chosen, weights=case.unclaimed_ns[events]))
+
+    reduces = collective == "all_reduce" and gpu.backward.any()
+    if reduces and share(gpu.backward[events] & ~goes_on) > MOSTLY:
         message = dict(iter(collectives_of(view.trace))).get(int(view.rows[worst]))
         is_short = message is not None and message.dtype in ("bf16", "fp16")
         compress = "" if is_short else ", or compress gradients with a bf16 comm hook"
-        advice = f"It already starts in the backward pass but outlasts it. {_SYNC_LESS}{compress}."
-    elif collective == "all_reduce" and gpu.backward.any():
-        advice = (
-            "If it reduces gradients, start it in buckets during the backward pass, as DistributedDataParallel does."
-        )
-    more = " Overlap alone cannot hide it all: also check the links, and give each GPU more work." * outlasts_compute
-    return f"Start with {collective}{where}. {advice}{more}"
+        return f"It already starts in the backward pass but outlasts it. {_SYNC_LESS}{compress}."
+    if share(unfed) > MOSTLY:
+        return _UNFED
+    if reduces and share(gpu.backward[events] & goes_on) > IN_LINE_SHARE:
+        return _IN_LINE
+    if reduces:
+        return "If it reduces gradients, start it in buckets during the backward pass, as DistributedDataParallel does."
+    hidden_ns = timeline_of(view).computation.overlap(gpu.start[events], gpu.end[events]).sum()
+    if collective != "broadcast" and hidden_ns > PARTLY_HIDDEN_SHARE * view.durations[events].sum():
+        return "It already runs beside computation in part: issue it earlier, or send less, as in a shorter dtype."
+    return _ACTIONS.get(collective, _ANY)

@@ -15,7 +15,7 @@ from tracelens_mcp.engine.trace.view import View
 OUTSIDE_SPAN_SHARE = 0.1
 DISTORTING_SHARE = 0.02  # idle time that is not the workload's shifts the shares noticeably from here
 
-_NAMES = {"warm_up": "warm-up", "unrecorded_work": "waiting for unrecorded work", "profiler": "the profiler's own code"}
+_NAMES = {"warm_up": "warm-up", "unrecorded_work": "unrecorded GPU work", "profiler": "the profiler's own code"}
 
 
 def note_context(case: Case) -> list[Finding]:
@@ -34,18 +34,20 @@ def note_context(case: Case) -> list[Finding]:
 def _shares_without_artefacts(view: View) -> str | None:
     parts = {cause: part.total / 1000 for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
     whole, left_out = breakdown_of(view), sum(parts.values())
-    autotuning_us = float(credited_ns(view)[view.computation & launched_while_compiling(view)].sum()) / 1000
-    rest = whole.total_us - left_out - autotuning_us
+    credited = credited_ns(view) * launched_while_compiling(view) / 1000
+    rest = whole.total_us - left_out - float(credited.sum())
     if left_out <= DISTORTING_SHARE * whole.total_us or rest <= 0:
         return None
     listed = " and ".join(f"{_NAMES[cause]} ({duration(time_us)})" for cause, time_us in parts.items())
-    listed += f" and the kernels that autotuning tried ({duration(autotuning_us)})" if autotuning_us else ""
-    compute = percent(100 * (whole.computation_us - autotuning_us) / rest)
-    exposed = f", {percent(100 * whole.exposed_comm_us / rest)} exposed communication" if whole.exposed_comm_us else ""
-    return (
-        f"Without {listed}, the total is {duration(rest)}: {compute} compute"
-        f"{exposed} and {percent(100 * (whole.idle_us - left_out) / rest)} idle."
-    )
+    listed += f" and the work that autotuning tried ({duration(float(credited.sum()))})" if credited.any() else ""
+    busy = {
+        "compute": whole.computation_us - float(credited[view.computation].sum()),
+        "exposed communication": whole.exposed_comm_us - float(credited[view.gpu.communication].sum()),
+        "exposed copies": whole.exposed_memcpy_us - float(credited[view.copies].sum()),
+    }
+    shown = (f"{percent(100 * us / rest)} {name}" for name, us in busy.items() if name == "compute" or us > rest / 2000)
+    idle = percent(100 * (whole.idle_us - left_out) / rest)
+    return f"Without {listed}, the total is {duration(rest)}: {', '.join(shown)} and {idle} idle."
 
 
 def _time_outside_span(view: View) -> str | None:
@@ -65,7 +67,7 @@ def _reason(view: View, outside: Intervals) -> str:
         return " The GPU was still on work from before the recording, so this is no fault."
     activity, during = max(host_activity(view.trace, unexplained).items(), key=lambda part: part[1].total)
     site = site_during(view.trace, during)
-    where = f" The host was in {site.describe()}." if site else ""
+    where = f" The host was in {site.describe()}." if site and site.row not in view.trace.steps.span else ""
     return where + (" That is input loading: prefetch it." if activity == "input_pipeline" else "")
 
 

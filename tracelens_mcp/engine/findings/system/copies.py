@@ -6,13 +6,16 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.launches.copies import copy_bytes, copy_row
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
+from tracelens_mcp.engine.analyses.whole_device import whole_device
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import metrics, of_total, saving_of, shorter_events
+from tracelens_mcp.engine.findings.system.shared import MOSTLY, metrics, of_total, saving_of, shorter_events
 from tracelens_mcp.engine.text import duration, plural, size
 from tracelens_mcp.engine.trace.columns import Ints
-from tracelens_mcp.engine.trace.tables import Direction
+from tracelens_mcp.engine.trace.tables import Direction, GpuKind
+from tracelens_mcp.engine.trace.view import View
 
 OVERLAP_SHARE = 0.8
+SET_UP_COPIES = 8  # fewer may be one batch
 SMALL_COPY_BYTES = 65_536  # under this, a copy's time is its fixed cost
 
 _LINKS = {
@@ -42,6 +45,10 @@ def _finding(case: Case, events: Ints, direction: Direction, room_us: float) -> 
     can_hide = direction in _LINKS and case.is_worth_scoring(room_us)
     saving = saving_of(min(time_us, room_us), OVERLAP_SHARE) if can_hide else None
     pin = " The host memory is pageable: pin it first, or the copy cannot be asynchronous." if copies.pageable else ""
+    if direction in _LINKS and _on_side_stream(case.view, events):
+        advice = "They have a stream of their own, but no kernel runs beside them. Issue them while kernels are queued"
+    if direction == Direction.HOST_TO_DEVICE and _are_set_up(case.view, events):
+        advice = "All come before the first kernel, like weights, and matter only if that recurs. Then overlap them"
     if direction in _LINKS and moved is not None and moved < SMALL_COPY_BYTES * len(events):
         advice = f"These average {size(moved / len(events))}: keep such values on the GPU, or gather them in one copy"
     return Finding(
@@ -64,8 +71,24 @@ def _finding(case: Case, events: Ints, direction: Direction, room_us: float) -> 
             ("Longest", duration(int(case.view.durations[events].max()) / 1000)),
             ("From", where or None),
         ),
-        reasoning="The copies are in line with the kernels, so nothing computes while they run.",
+        reasoning="Kernels wait for these copies or are not yet launched, so nothing computes while they run.",
         resolution="In a new trace, launches with view=copies should show less exposed_us.",
         remedy=shorter_events(case, events, saving.mid_us) if saving else None,
         events=events,
     )
+
+
+def _on_side_stream(view: View, events: Ints) -> bool:
+    """rocprofv3 often names no stream, and copies then get a lane of their own, so there it cannot be told."""
+    if view.trace.metadata.format.startswith("rocp"):
+        return False
+    main = np.bincount(view.gpu.stream, view.durations * view.computation).argmax()
+    aside = view.gpu.stream[events] != main
+    return bool(view.computation.any() and np.average(aside, weights=view.durations[events]) > MOSTLY)
+
+
+def _are_set_up(view: View, events: Ints) -> bool:
+    """Without steps, and in a whole recording, nothing else says that they happen once."""
+    kernels = np.flatnonzero(view.gpu.kind == GpuKind.KERNEL)
+    unscoped = not len(view.trace.steps) and whole_device(view) is view
+    return unscoped and len(events) >= SET_UP_COPIES and len(kernels) > 0 and bool(events[-1] < kernels[0])

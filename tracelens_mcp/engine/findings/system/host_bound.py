@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.compile import compile_totals
+from tracelens_mcp.engine.analyses.compile import compile_totals, launched_while_compiling
 from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
+from tracelens_mcp.engine.analyses.idle_gaps.summary import slowed_by_profiler
 from tracelens_mcp.engine.analyses.launches.kernels import short_kernels
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
 from tracelens_mcp.engine.findings.system.shared import (
+    MOSTLY,
+    gap_lengths,
     metrics,
     of_total,
     overhead_caveat,
@@ -26,16 +29,17 @@ from tracelens_mcp.engine.trace.view import View
 GRAPH_SHARE = 0.8  # some host work stays outside any graph
 EXPLAINED_PCT = 25
 LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something else
-MOSTLY = 0.5
 LEADING_SITE_PCT = 20
+FEW_LATE_SHARE = 0.1
 
+_RANGES = {"pytorch": "with_stack=True", "xplane": "jax.profiler.TraceAnnotation ranges"}
 _GRAPHS = {"nvidia": "CUDA graph", "amd": "HIP graph", None: "CUDA or HIP graph"}
 
 
 def host_bound(case: Case) -> Iterator[Finding]:
     if not (idle := unclaimed_idle(case, "host_bound")):
         return
-    view, time_us, lengths = case.view, idle.total / 1000, idle.end - idle.start
+    view, time_us, lengths = case.view, idle.total / 1000, gap_lengths(case, idle)
     sites, kernel_us = busiest_sites(view.trace, idle), float(np.median(view.durations)) / 1000
     gap_us, long = float(np.median(lengths)) / 1000, lengths >= LONG_GAP_NS
     explained = sum(pct for _, pct in sites) >= EXPLAINED_PCT
@@ -45,10 +49,9 @@ def host_bound(case: Case) -> Iterator[Finding]:
         pattern = f"mostly in {plural(int(long.sum()), 'gap')} of over 1 ms"
         action = _long_gap_action(view, idle)
     else:
-        pattern = (
-            f"in {plural(len(idle), 'gap')} of typically {duration(gap_us)}, against {duration(kernel_us)} a kernel"
-        )
-        action = _launch_action(view, sites, _GRAPHS[vendor_of(view, case.arch)])
+        typical = f" of typically {duration(gap_us)}" * (len(lengths) > 1)
+        pattern = f"in {plural(len(lengths), 'gap')}{typical}, against {duration(kernel_us)} a kernel"
+        action = _launch_action(view, len(lengths), _GRAPHS[vendor_of(view, case.arch)]) + _first_site(sites)
     yield Finding(
         tier="system",
         kind="host_bound",
@@ -66,7 +69,7 @@ def host_bound(case: Case) -> Iterator[Finding]:
         "blocking calls cause.",
         data=metrics(
             ("Idle before a launch", of_total(case, time_us)),
-            ("Gaps", len(idle)),
+            ("Gaps", len(lengths)),
             ("Median gap", duration(gap_us)),
             ("Longest gap", duration(int(lengths.max()) / 1000)),
             ("Median GPU event", duration(kernel_us)),
@@ -89,33 +92,44 @@ def _long_gap_action(view: View, idle: Intervals) -> str:
     start, end = int(idle.start[longest]) / 1000, int(idle.end[longest]) / 1000
     when = f"{duration(end - start)} from {start:,.0f} µs"
     if site is None or site.row in view.trace.steps.span:
-        how = "with_stack=True" if view.trace.metadata.format == "pytorch" else "NVTX or ROCTx ranges"
+        how = _RANGES.get(view.trace.metadata.format, "NVTX or ROCTx ranges")
+        how = "record_function ranges" if slowed_by_profiler(view) else how
         return (
             f"No recorded span names the host's work in the longest gap ({when}). Record again with {how} to find it."
         )
     return f"Shorten the host's work in {site.describe()} ({when}), or move it to another thread or out of the loop."
 
 
-def _launch_action(view: View, sites: list[tuple[str, float]], graph: str) -> str:
+def _first_site(sites: list[tuple[str, float]]) -> str:
+    """An op or an API call is no place in the program."""
+    leads = sites and sites[0][1] >= LEADING_SITE_PCT and "): " in sites[0][0]
+    return f" Start with {sites[0][0]}." if leads else ""
+
+
+def _launch_action(view: View, late: int, graph: str) -> str:
     eager = _eager_launches(view)
-    first = f" Start with {sites[0][0]}." if sites and sites[0][1] >= LEADING_SITE_PCT else ""
     if view.trace.metadata.format == "xplane":
-        return f"Put more of the step into one jit call, so that its kernels need fewer dispatches.{first}"
+        return "Put more of the step into one jit call, so that its kernels need fewer dispatches."
     if view.gpu.in_graph.mean() > MOSTLY:
-        return f"Graphs already launch most kernels: trim the host code and the {eager} between replays.{first}"
+        return f"Graphs already launch most kernels: trim the host code and the {eager} between replays."
     if any(view.trace.serving_steps()):
         return (
             f"Let the server replay the {eager} as graphs: drop vLLM's --enforce-eager or SGLang's "
-            f"--disable-cuda-graph, and capture (piecewise) graphs for steps of this many tokens.{first}"
+            "--disable-cuda-graph, and capture (piecewise) graphs for steps of this many tokens."
+        )
+    if late < FEW_LATE_SHARE * (events := int((~launched_while_compiling(view)).sum())):
+        return (
+            f"The host is late for only {late:,} of {plural(events, 'GPU event')} and ahead for the rest: trim its "
+            f"code at the gaps that idle_gaps lists, or replay just that part as a {graph}."
         )
     if not view.trace.has(HostKind.OP):
-        return f"Capture the repeating part of the {eager} in a {graph}, or merge short kernels.{first}"
+        return f"Capture the repeating part of the {eager} in a {graph}, or merge short kernels."
     totals = compile_totals(view)
     if totals and totals.compiled_us > totals.eager_us:
-        return f"Compiled, it still makes {eager}: add mode='reduce-overhead' to replay them as a graph.{first}"
+        return f"Compiled, it still makes {eager}: add mode='reduce-overhead' to replay them as a graph."
     return (
         f"Replay the {eager} as a {graph} (torch.compile with mode='reduce-overhead'), or raise the batch "
-        f"size so that kernels outlast their launches.{first}"
+        "size so that kernels outlast their launches."
     )
 
 

@@ -7,11 +7,14 @@ import numpy as np
 from tracelens_mcp.engine.analyses.idle_gaps import idle_by_cause
 from tracelens_mcp.engine.analyses.idle_gaps.summary import PYTHON_OVERHEAD, slowed_by_profiler
 from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.findings.finding import Case, DataTable, Saving
 from tracelens_mcp.engine.results.idle_gaps import Cause
 from tracelens_mcp.engine.text import duration, percent
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
+
+MOSTLY = 0.5
 
 Metric = tuple[str, object]
 
@@ -23,6 +26,13 @@ def unclaimed_idle(case: Case, cause: Cause) -> Intervals | None:
         return None
     left = idle & case.unclaimed_idle
     return left if case.is_worth_scoring(left.total / 1000) else None
+
+
+def gap_lengths(case: Case, idle: Intervals) -> Ints:
+    """How much of it each gap has, without the gaps that have none. Several of its pieces can lie in one gap."""
+    gaps = timeline_of(case.view).idle
+    times = idle.overlap(gaps.start, gaps.end)
+    return np.compress(times > 0, times)
 
 
 def of_total(case: Case, time_us: float) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
+from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during, site_of
 from tracelens_mcp.engine.analyses.host_time.activity import activity_rows
 from tracelens_mcp.engine.analyses.host_time.threads import time_of, waits_of
 from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.inspect.ids import locate
 from tracelens_mcp.engine.analyses.launches import sync_listing
 from tracelens_mcp.engine.analyses.memory import capacity_used_pct
 from tracelens_mcp.engine.analyses.remedy import Remedy
@@ -20,17 +21,19 @@ from tracelens_mcp.engine.findings.system.shared import (
     shares,
     unclaimed_idle,
 )
-from tracelens_mcp.engine.results.launches import SyncRow
+from tracelens_mcp.engine.findings.system.sync_advice import sync_advice
 from tracelens_mcp.engine.text import duration, percent, plural
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.trace import Trace
 
 PREFETCH_SHARE = 0.9  # handing a prefetched batch over still takes some time
 CACHING_SHARE = 0.9
 OTHER_IDLE_SHARE = 0.05
-
-_READ_BACKS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal")
-_DYNAMIC_SHAPES = ("aten::nonzero", "aten::index", "aten::masked_select", "aten::unique", "aten::repeat_interleave")
+STARTING_SHARE = 0.25  # the first batch after a start is late too
+SEVERAL_FETCHES = 4
+ONE_WAIT_SHARE = 0.9
 
 
 def input_pipeline(case: Case) -> Iterator[Finding]:
@@ -40,16 +43,18 @@ def input_pipeline(case: Case) -> Iterator[Finding]:
     rows, site, sites = activity_rows(trace)["input_pipeline"], site_during(trace, idle), busiest_sites(trace, idle)
     fetches = time_of(trace, rows)
     waits = idle.overlap(fetches.start, fetches.end)
-    where = site.describe() if site else "the data loader"
+    starving = idle.overlap(trace.host.start[rows], trace.host.end[rows])
+    if site is None or site.row in trace.steps.span:
+        site = site_of(trace, int(rows[starving.argmax()]))
     yield Finding(
         tier="system",
         kind="input_pipeline",
         category=None,
         title="The GPU waits for input",
         insight=f"The GPU is idle for {of_total(case, time_us)} while the host fetches "
-        f"{plural(int(np.count_nonzero(waits)), 'batch', 'batches')}, in {where}. "
+        f"{plural(int(np.count_nonzero(waits)), 'batch', 'batches')}, in {site.describe()}. "
         f"The longest wait is {duration(int(waits.max()) / 1000)}.",
-        action=_loader_action(case, rows, sites),
+        action=_loader_action(trace, rows, starving, waits) + _slowest_part(sites),
         time_us=time_us,
         saving=saving_of(time_us, PREFETCH_SHARE),
         evidence=[Evidence("idle_gaps", {"cause": "input_pipeline"})],
@@ -68,15 +73,26 @@ def input_pipeline(case: Case) -> Iterator[Finding]:
     )
 
 
-def _loader_action(case: Case, rows: Ints, sites: list[tuple[str, float]]) -> str:
-    trace = case.view.trace
-    names = " ".join(trace.names[name] for name in np.unique(trace.host.name[rows]).tolist())
-    slowest = f" Most of the wait is in {sites[0][0]}." if sites else ""
-    if "_MultiProcessing" in names:
-        return f"The DataLoader's workers do not keep up: raise num_workers or make each sample cheaper.{slowest}"
-    if "_SingleProcess" in names:
-        return f"The DataLoader runs in the main process: set num_workers above 0 and pin_memory=True.{slowest}"
-    return f"Fetch the next batch in a worker process or thread while the GPU runs this one.{slowest}"
+def _loader_action(trace: Trace, rows: Ints, starving: Ints, waits: Ints) -> str:
+    """`starving` is the idle time in each of the loaders' spans, and `waits` that in each fetch."""
+
+    def time_in(part: str) -> int:
+        return int(starving[named(trace.names, trace.host.name[rows], lambda name: part in name)].sum())
+
+    if time_in("_SingleProcess") > time_in("_MultiProcessing"):
+        return "The DataLoader runs in the main process: set num_workers above 0 and pin_memory=True."
+    if time_in("): __iter__") > STARTING_SHARE * waits.sum():
+        return "The DataLoader starts its workers anew, as it does in every epoch: set persistent_workers=True."
+    if not time_in("_MultiProcessing"):
+        return "Fetch the next batch in a worker process or thread while the GPU runs this one."
+    action = "The DataLoader's workers do not keep up: raise num_workers or make each sample cheaper."
+    if len(waits) >= SEVERAL_FETCHES and waits.max() > ONE_WAIT_SHARE * waits.sum():
+        action += " One fetch is nearly all of it: if that one begins an epoch, set persistent_workers=True instead."
+    return action
+
+
+def _slowest_part(sites: list[tuple[str, float]]) -> str:
+    return f" {sites[0][1]:.0f}% of the wait is in {sites[0][0]}." if sites and "): " in sites[0][0] else ""
 
 
 def blocking_syncs(case: Case) -> Iterator[Finding]:
@@ -87,6 +103,7 @@ def blocking_syncs(case: Case) -> Iterator[Finding]:
     if not places:
         return
     worst = places[0]
+    advice = sync_advice(view.trace, locate(case.job, worst.example_id).row, copies="copy" in worst.kind)
     yield Finding(
         tier="system",
         kind="blocking_sync",
@@ -96,7 +113,7 @@ def blocking_syncs(case: Case) -> Iterator[Finding]:
         f"queued. Of that, {duration(min(worst.idle_us, time_us))} follows "
         f"{plural(worst.count, 'call')} of {worst.host}, which held the host for "
         f"{duration(worst.time_us)}.",
-        action=f"At {worst.host}: {_sync_action(worst)}"
+        action=f"At {worst.host}: {advice}"
         + (" Remove the other waits listed too: any one left drains the queue." if len(places) > 1 else ""),
         time_us=time_us,
         saving=saving_of(time_us, 1),
@@ -128,18 +145,6 @@ def _without_waits(case: Case, idle: Intervals) -> Remedy:
     start, end = host.start[rows], host.end[rows]
     within = rows[2 * idle.overlap(start, end) >= end - start]
     return Remedy(host=idle, host_factor=0, dropped_syncs=within, claim_ns=idle.total)
-
-
-def _sync_action(place: SyncRow) -> str:
-    ops = place.host.split(" > ")
-    if any(op in _READ_BACKS for op in ops):
-        return "keep the value on the GPU (no .item(), float() or `if tensor`) and read it only every N steps."
-    if any(op in _DYNAMIC_SHAPES for op in ops):
-        return "the result's size depends on the data; use a fixed-size form such as torch.where or a mask."
-    if place.kind in ("copy", "pageable_copy") or "aten::to" in ops or "aten::copy_" in ops:
-        how = "non_blocking=True" if "aten::" in place.host else "MemcpyAsync"
-        return f"copy through pinned memory with {how}, and wait only where the data is used."
-    return "drop the wait, or let a stream wait for an event instead of the host."
 
 
 def allocation_churn(case: Case) -> Iterator[Finding]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tracelens_mcp.engine.analyses.idle_gaps.causes import next_events
+from tracelens_mcp.engine.analyses.idle_gaps.summary import how_to_record_launches
 from tracelens_mcp.engine.findings.finding import Case, Evidence, Finding
-from tracelens_mcp.engine.findings.system.shared import metrics, of_total, unclaimed_idle
+from tracelens_mcp.engine.findings.system.shared import gap_lengths, metrics, of_total, unclaimed_idle
 from tracelens_mcp.engine.results.idle_gaps import MEANINGS, Cause
 from tracelens_mcp.engine.text import duration, plural
 from tracelens_mcp.engine.trace.naming import brief_kernel
@@ -37,8 +38,7 @@ _ADVICE: dict[Cause, _Advice] = {
     "unknown": _Advice(
         "unexplained_idle",
         "The GPU is idle for an unknown reason",
-        "Record the host's calls too (ProfilerActivity.CPU, rocprofv3 --hip-trace, nsys -t cuda) to see what holds "
-        "up {kernel}.",
+        "The launch of {kernel} would show what holds it up. {record}",
         "Without launch calls, a slow host cannot be told from start-up or from a wait on the GPU's side.",
     ),
 }
@@ -50,24 +50,24 @@ def unscored_idle(case: Case) -> Iterator[Finding]:
     for cause, advice in _ADVICE.items():
         if not (idle := unclaimed_idle(case, cause)):
             continue
-        time_us, lengths = idle.total / 1000, idle.end - idle.start
-        name = np.bincount(view.gpu.name[next_events(view, idle.end)], lengths).argmax()
+        time_us, lengths = idle.total / 1000, gap_lengths(case, idle)
+        name = np.bincount(view.gpu.name[next_events(view, idle.end)], idle.end - idle.start).argmax()
         kernel = brief_kernel(view.trace.names[name])
         yield Finding(
             tier="system",
             kind=advice.kind,
             category=None,
             title=advice.title,
-            insight=f"The GPU is idle for {of_total(case, time_us)} in {plural(len(idle), 'gap')} ({MEANINGS[cause]}), "
-            f"the most before {kernel}.",
-            action=advice.action.format(kernel=kernel, graph=graph),
+            insight=f"The GPU is idle for {of_total(case, time_us)} in {plural(len(lengths), 'gap')} "
+            f"({MEANINGS[cause]}), the most before {kernel}.",
+            action=advice.action.format(kernel=kernel, graph=graph, record=how_to_record_launches(view)),
             time_us=time_us,
             saving=None,
             evidence=[Evidence("idle_gaps", {"cause": cause})],
             identification=f"Idle time of cause {cause}.",
             data=metrics(
                 ("Idle", of_total(case, time_us)),
-                ("Gaps", len(idle)),
+                ("Gaps", len(lengths)),
                 ("Median gap", duration(float(np.median(lengths)) / 1000)),
                 ("Longest gap", duration(int(lengths.max()) / 1000)),
             ),
