@@ -19,6 +19,8 @@ class Remedy:
     events: Ints = field(default_factory=no_events)
     factor: Floats | float = 1.0
     """For `events` of the view: one value, or one each."""
+    unlaunched: bool = False
+    """Whether `events` are gone altogether, and the gap before each with them."""
     host: Intervals | None = None
     host_factor: float = 1.0
     """For what the launching threads do during `host`, their waits for the GPU aside."""

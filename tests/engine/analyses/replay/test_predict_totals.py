@@ -361,3 +361,10 @@ def test_an_unchanged_replay_of_a_real_trace_ends_every_event_on_time(corpus, wo
     view = workspace.open(corpus / "pytorch" / f"{name}.json.gz").view()
     graph = graph_of(view)
     assert np.array_equal(next(solver.replays(graph, [[]])).times[graph.event_node], view.gpu.end)
+
+
+def test_only_work_that_is_no_longer_launched_takes_its_gaps_with_it(view_of):
+    b = TraceBuilder()
+    b.graph_launch([("gemm", 100), ("relu", 10), ("gemm", 100)], gap_us=2)
+    view, relu = view_of(b), np.array([1])
+    assert predict_totals(view, [[Remedy(relu, 0)], [Remedy(relu, 0, unlaunched=True)]]) == [204, 202]

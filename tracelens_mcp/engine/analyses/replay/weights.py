@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.remedy import Remedy
+from tracelens_mcp.engine.analyses.remedy import Remedy, no_events
 from tracelens_mcp.engine.analyses.replay.graph import Graph
 from tracelens_mcp.engine.trace.columns import Floats
 from tracelens_mcp.engine.trace.intervals import Intervals
@@ -35,7 +35,7 @@ def weights_of(graph: Graph, remedies: Sequence[Remedy]) -> Weights:
     # Where events overlap on one stream, the second starts at the same fraction of the first.
     overlapping = np.flatnonzero(nodes.gap[graph.event_node] < 0)
     gap[graph.event_node[overlapping]] *= factor[program.previous[overlapping]]
-    removed = graph.event_node[factor == 0]
+    removed = graph.event_node[np.concatenate([no_events(), *(each.events for each in remedies if each.unlaunched)])]
     gap[removed] -= np.clip(gap[removed], 0, program.gap)
 
     work = _host_work(graph, [(each.host, each.host_factor) for each in remedies if each.host])
@@ -61,10 +61,9 @@ def most_saved_ns(graph: Graph, remedies: Sequence[Remedy]) -> float:
 def _most_saved_ns(graph: Graph, remedy: Remedy) -> float:
     if remedy.claim_ns is not None:
         return remedy.claim_ns
-    if len(remedy.dropped_syncs):
+    if len(remedy.dropped_syncs) or remedy.unlaunched:
         return np.inf
-    program, share = graph.program, np.maximum(1 - remedy.factor, 0)
-    on_gpu = program.view.durations[remedy.events] * share + program.gap * (share == 1)
+    on_gpu = graph.program.view.durations[remedy.events] * np.maximum(1 - remedy.factor, 0)
     return float(on_gpu.sum()) + (remedy.host.total * max(1 - remedy.host_factor, 0) if remedy.host else 0)
 
 

@@ -73,7 +73,7 @@ def _removal(view: View, events: Ints) -> Remedy:
     kept = Layer(trace.host, enclosing).around(trace.gpu.launch[~gone])
     spans = np.concatenate([launches, np.setdiff1d(ops, kept)])
     host = Intervals.union(trace.host.start[spans], trace.host.end[spans])
-    return Remedy(events, 0.0, host, 0.0, dropped_syncs=launches)
+    return Remedy(events, 0.0, unlaunched=True, host=host, host_factor=0.0, dropped_syncs=launches)
 
 
 def _category(view: View, wanted: str) -> Selection:
