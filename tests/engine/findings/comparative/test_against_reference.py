@@ -201,3 +201,27 @@ def test_a_rank_is_set_against_the_same_rank_whichever_is_the_references_median(
 
     assert (result.scope.rank, result.rows) == (1, [])
     assert "rank 2 is, by up to 100.0%" in result.remarks[0]
+
+
+@pytest.mark.parametrize(("calls", "host_us", "title"), [(20, 50, "More launches"), (13, 150, "The host feeds")])
+def test_idle_time_from_more_launches_is_not_blamed_on_a_slower_host(ask, tmp_path, calls, host_us, title):
+    def run(name, calls, host_us):
+        return record(tmp_path / name, lambda b: [(b.work(host_us), mm(b, 5)) for _ in range(calls)])
+
+    first = ask("findings", trace=run("a.json", calls, host_us), reference=run("b.json", 10, 50)).result.rows[0]
+
+    assert first.title.startswith(title)
+
+
+def test_a_measured_ceiling_and_a_published_peak_do_not_split_a_gap(ask, tmp_path):
+    def run(name, us):
+        square = tensor([4096, 4096])
+        return record(tmp_path / name, lambda b: call(b, "aten::mm", us, square, square, kernel=f"gemm_{us}"))
+
+    def insight(**ceilings):
+        (tmp_path / "gpu.json").write_text(json.dumps({"name": "Other", "mem_bw_gbps": 3000, **ceilings}), "utf-8")
+        pair = {"trace": run("a.json", 600), "reference": run("b.json", 300), "reference_arch": tmp_path / "gpu.json"}
+        return ask("findings", **pair, arch="MI300X").result.rows[0].insight
+
+    assert "in software" in insight(max_achievable_tflops={"matrix_bf16": 900})
+    assert "only that of MI300X was measured" in insight(peak_tflops={"matrix_bf16": 900})

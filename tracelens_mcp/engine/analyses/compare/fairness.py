@@ -55,7 +55,10 @@ def unshared_ranks(jobs: Jobs) -> Notice | None:
 
 def new_straggler(jobs: Jobs) -> Notice | None:
     ours, theirs = jobs.waiting, jobs.reference_waiting
-    if not ours or not theirs or ours.straggler_rank is None or ours.share - theirs.share <= SAME_WITHIN:
+    if not ours or not theirs or ours.straggler_rank not in jobs.pairs:
+        return None
+    pair = jobs.pairs[ours.straggler_rank]
+    if ours.share - theirs.share <= max(SAME_WITHIN, (pair.total_noise_us or 0) / pair.reference.total_us):
         return None
     how = "further behind" if ours.straggler_rank == theirs.straggler_rank else "a new straggler"
     waits = f"the others wait {ours.share:.1%} of the time, against {theirs.share:.1%} in the reference"

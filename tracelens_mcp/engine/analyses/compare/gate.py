@@ -46,10 +46,10 @@ def _rule_on_jobs(jobs: Jobs, limit_pct: float) -> tuple[Ruling, str, int | None
 
 def _cancels_a_gain(jobs: Jobs, limit_pct: float) -> bool:
     """Totals within the limit can hide a new straggler behind gains elsewhere. A job that is faster may have one."""
-    pair = jobs.pairs.get(jobs.straggler or 0)
-    if pair is None or pair.verdict == "faster" or any(lost_events(side.facts) for side in pair.sides):
+    pair = jobs.pairs[jobs.straggler or 0]
+    if pair.verdict == "faster" or any(lost_events(side.facts) for side in pair.sides):
         return False
-    return 100 * (jobs.extra_waiting or 0) > max(limit_pct, _noise_pct(pair))
+    return 100 * (jobs.extra_waiting or 0) > limit_pct
 
 
 def _rule(whole: Pair, limit_pct: float) -> tuple[Ruling, str]:

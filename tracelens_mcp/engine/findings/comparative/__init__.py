@@ -18,20 +18,20 @@ def rank_against(pair: Pair) -> Ranking:
     contest = Contest(pair)
     case = contest.case
     case.headlines += [notice.message for notice in case.notices if notice.code in _JOB_PROBLEMS]
-    case.remarks += [*_remarks(pair), *one_off_remarks(contest)]
+    case.headlines.append(_verdict(pair))
+    if pair.trace.divisor > 1:
+        steps = plural(pair.trace.divisor, "step")
+        case.remarks.append(f"Times set against the reference are per step; savings cover the trace's {steps}.")
+    case.remarks += one_off_remarks(contest)
     found = [*(finding_of(contest, gap) for gap in gaps_of(pair)), *more_idle(contest)]
     if pair.trace.facts.compiling_ns > pair.reference.facts.compiling_ns:
         found += recompiles(case)
     return rank(case, [finding for finding in found if worth_reporting(case, finding)])
 
 
-def _remarks(pair: Pair) -> list[str]:
+def _verdict(pair: Pair) -> str:
     totals = f"{duration(pair.trace.total_us)} against {duration(pair.reference.total_us)}"
     change = f"{pair.delta_us / pair.reference.total_us:+.1%}"
     noise = "" if pair.total_noise_us is None else f", noise ±{duration(pair.total_noise_us)}"
     verdict = {"same": "not measurably different from", "slower": "slower than", "faster": "faster than"}[pair.verdict]
-    remarks = [f"The trace is {verdict} the reference: {totals}{' per step' * pair.per_step} ({change}{noise})."]
-    if pair.trace.divisor > 1:
-        steps = plural(pair.trace.divisor, "step")
-        remarks.append(f"Times set against the reference are per step; savings cover the trace's {steps}.")
-    return remarks
+    return f"The trace is {verdict} the reference: {totals}{' per step' * pair.per_step} ({change}{noise})."

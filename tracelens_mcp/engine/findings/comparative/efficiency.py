@@ -39,12 +39,22 @@ def efficiency_sentence(gap: Gap) -> str:
     if not (gpus := different_gpus(pair)):
         return f"It reaches {ours:.0%} of its roofline, and the reference {theirs:.0%}."
     figures = f"It reaches {ours:.0%} of the roofline of {gpus[0]}, and the reference {theirs:.0%} of that of {gpus[1]}"
-    if ours >= theirs:
-        return f"{figures}: the hardware explains the gap."
+    measured = _has_measured_ceiling(pair.trace, gap.ours), _has_measured_ceiling(pair.reference, gap.theirs)
     software_us = gap.time_us * (1 - ours / theirs)
-    if software_us >= gap.time_us - gap.reference_us:
+    # A published peak understates its side's efficiency, which can only strengthen one of these two conclusions.
+    if software_us <= 0 and measured != (True, False):
+        return f"{figures}: the hardware explains the gap."
+    if software_us >= gap.time_us - gap.reference_us and measured != (False, True):
         return f"{figures}: the gap is in software."
+    if measured[0] != measured[1]:
+        return f"{figures}, but only that of {gpus[measured.index(True)]} was measured, so the two do not compare."
     return f"{figures}: {duration(software_us)} of the gap is in software, and the rest in hardware."
+
+
+def _has_measured_ceiling(side: Side, items: Sequence[Item]) -> bool:
+    """For its longest work. No kernel reaches a published peak, so the same kernel looks worse against one."""
+    limit = limit_of_leaves(side, [max((leaf for _, leaf in items), key=lambda leaf: leaf.time_ns)])
+    return limit is not None and limit.time_ns != limit.peak_time_ns
 
 
 def ceiling_caveat(gap: Gap) -> str | None:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import cast
 
-from tracelens_mcp.engine.analyses.compare.pair import Side
+from tracelens_mcp.engine.analyses.compare.pair import Pair, Side
 from tracelens_mcp.engine.analyses.host_time import site_during, site_of
 from tracelens_mcp.engine.analyses.host_time.threads import waits_of
 from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
@@ -39,6 +39,11 @@ _ADVICE: dict[str, tuple[str, str, str]] = {
         "Remove empty_cache() calls, and keep shapes fixed or set expandable_segments:True.",
     ),
 }
+_MORE_LAUNCHES = (
+    "More launches leave the GPU idle for longer",
+    "Launch fewer kernels, as the reference does: compare shows which ops have more calls.",
+)
+_MANY_MORE = 1.2
 _OTHERWISE = ("regression", "The GPU is idle for longer", "Compare idle_gaps and launches for the two runs.")
 
 
@@ -54,8 +59,14 @@ def more_idle(contest: Contest) -> Iterator[Finding]:
     cause = cast(Cause, max(ours, key=lambda name: ours[name] - theirs.get(name, 0)))
     kind, title, action = _ADVICE.get(cause, _OTHERWISE)
     parts = idle_by_cause(view)
-    launches = [number(side.count(side.facts.launches)) for side in pair.sides]
-    insight = f"The GPU is idle {contest.against(time_us, reference_us)}, mostly as {MEANINGS[cause]}."
+    count, reference_count = (side.count(side.facts.launches) for side in pair.sides)
+    launches = number(count), number(reference_count)
+    # The host is no slower if it has only more to launch.
+    if cause in ("host_bound", "micro_gap") and count > _MANY_MORE * reference_count and _no_worse_each(pair):
+        title, action = _MORE_LAUNCHES
+    insight = (
+        f"The GPU is idle {contest.against(time_us, reference_us)}, mostly in gaps of one kind: {MEANINGS[cause]}."
+    )
     insight += _where(view, cause)
     insight += f" There are {launches[0]} GPU events against {launches[1]}." if launches[0] != launches[1] else ""
     if pair.reference.facts.graph_share > 0.5 > pair.trace.facts.graph_share:
@@ -108,6 +119,12 @@ def _where(view: View, cause: Cause) -> str:
 
 def _by_cause(side: Side) -> dict[str, float]:
     return {name: time_us for name, time_us in side.idle_by_cause().items() if name not in NOT_THE_WORKLOAD}
+
+
+def _no_worse_each(pair: Pair) -> bool:
+    """Whether a launch takes about as long as in the reference, from one to the next."""
+    ours, theirs = (side.total_us / side.count(side.facts.launches) for side in pair.sides)
+    return ours <= _MANY_MORE * theirs
 
 
 def _working_us(side: Side) -> float:

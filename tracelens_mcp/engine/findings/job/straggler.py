@@ -104,7 +104,9 @@ def _finding(
     if late:
         cost = f"That costs the job {lost}" if late.rank == own.rank else f"Rank {own.rank} loses {lost} to waiting"
         title, action = f"Rank {late.rank} holds the job up", _ACTIONS[late.cause].format(rank=late.rank)
-        action = f"Speed up the host on every rank first. If rank {late.rank} still lags: " * held_back + action
+        if held_back:
+            first = f"Speed up the host on every rank first. If rank {late.rank} still lags,"
+            action = f"{first} {action[0].lower()}{action[1:]}"
         insight = f"Rank {late.rank} is late: {_why(late)}. {cost}; the network is not at fault.{_others(own, late)}"
     else:
         title, reason, action = _without_one_straggler(own)
