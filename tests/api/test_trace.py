@@ -52,6 +52,7 @@ def test_a_scope_carries_into_a_comparison_and_can_be_lifted(trace):
     rows = second.compare(trace.scoped(step=0), by="op").rows
 
     assert next(row.delta_us for row in rows if row.name == "aten::mm") == 10
+    assert second.compare(trace.scoped(step=0), fail_above=0).gate.ruling == "failed"
     assert len(second.scoped(step=None).kernels()) == 254
 
 

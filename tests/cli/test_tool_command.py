@@ -1,6 +1,5 @@
 import json
 
-import click
 import pytest
 
 from tests.server.stand_ins import probe
@@ -39,12 +38,12 @@ def test_the_roots_and_the_scheduler_reach_the_workspace(shell, offer, tmp_path)
 
 @pytest.mark.parametrize(("longest", "status", "complaint"), [(3, 0, ""), (2, 1, "Error: too long\n")])
 def test_an_extension_can_fail_a_gate_after_the_answer_is_printed(shell, offer, longest, status, complaint):
-    def gate(result, longest):
+    def gate(result):
         if len(result.value) > longest:
             raise GateFailed("too long")
 
-    offer(lambda word, workspace: word, options=[click.Option(["--longest"], type=int)], then=gate)
-    assert shell("probe", "--word", "abc", "--longest", longest) == (status, "abc\n", complaint)
+    offer(lambda word, workspace: word, then=gate)
+    assert shell("probe", "--word", "abc") == (status, "abc\n", complaint)
 
 
 def test_a_crash_exits_with_2_and_a_coded_error(shell, offer):

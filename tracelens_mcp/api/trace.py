@@ -125,9 +125,11 @@ class OpenTrace:
     def findings(self, reference: "OpenTrace | PathLike | None" = None) -> Findings:
         return self._run(findings.TOOL, **_as_reference(reference))
 
-    def compare(self, reference: "OpenTrace | PathLike", by: ComparedBy | None = None) -> Comparison:
-        """`reference` may be a baseline file. `by="tree"` aligns the two call trees."""
-        return self._run(compare.TOOL, by=by, **_as_reference(reference))
+    def compare(
+        self, reference: "OpenTrace | PathLike", by: ComparedBy | None = None, *, fail_above: float | None = None
+    ) -> Comparison:
+        """`reference` may be a baseline file. `by="tree"` aligns the two call trees. `fail_above` adds `gate`."""
+        return self._run(compare.TOOL, by=by, fail_above=fail_above, **_as_reference(reference))
 
     def what_if(self, *changes: Mapping[str, Any]) -> WhatIf:
         """Each change is like `{"category": "gemm", "speedup": 2}`."""

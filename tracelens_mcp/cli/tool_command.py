@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -35,16 +35,11 @@ def find_tool(name: str) -> AnyTool | None:
 
 
 def tool_command(
-    tool_name: str,
-    *,
-    name: str | None = None,
-    options: Sequence[click.Option] = (),
-    then: Callable[..., None] | None = None,
+    tool_name: str, *, name: str | None = None, then: Callable[[Any], None] | None = None
 ) -> click.Command:
     """To extend a command, call this from a module of the same name in `commands`.
 
-    Once the answer is printed, `then` gets the tool's result and, by name, the values of the extra `options`. It may
-    raise `GateFailed`.
+    Once the answer is printed, `then` gets the tool's result. It may raise `GateFailed`.
     """
     tool = find_tool(tool_name) or tools.all_tools()[tool_name]
     schema = tool.arguments.input_schema()
@@ -60,14 +55,14 @@ def tool_command(
         else:
             say_markdown(reply.text)
         if then:
-            then(reply.result, **{option.name: typed[option.name] for option in options if option.name})
+            then(reply.result)
 
     as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the structured result.")
     places = [f"{argument.upper()}: {schema['properties'][argument].get('description', '')}" for argument in positional]
     command = click.Command(
         name or tool.command,
         callback=run,
-        params=[*parameters_for(schema, positional), *options, as_json],
+        params=[*parameters_for(schema, positional), as_json],
         help="\n\n".join([tool.description, *places]),
         short_help=tool.title,
     )
