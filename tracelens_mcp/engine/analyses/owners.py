@@ -9,7 +9,7 @@ from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.naming import module_class
-from tracelens_mcp.engine.trace.tables import HostKind
+from tracelens_mcp.engine.trace.tables import HostKind, Interner
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -34,8 +34,8 @@ class Labelling:
     @classmethod
     def of(cls, each: Iterable[str]) -> "Labelling":
         """Labels are numbered in the order first seen."""
-        labels: dict[str, int] = {}
-        codes = np.array([labels.setdefault(label, len(labels)) for label in each], np.int64)
+        labels = Interner[str]()
+        codes = np.fromiter(map(labels.__getitem__, each), np.int64)
         return cls(list(labels), codes)
 
     def take(self, events: Ints) -> "Labelling":

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from tracelens_mcp.engine.costs.dtypes import bytes_of, canonical_dtype
 Scalar = bool | int | float
 Value = Scalar | tuple[Scalar, ...] | None
 
+_COLUMNS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
+_LISTS, _ONLY_INT = (list, tuple), frozenset({int})
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 _MAX_RANK = 64
 _MAX_ELEMENTS = 2**62  # more than this is a damaged record, and would overflow sums
@@ -110,11 +112,8 @@ class Operands(tuple[Operand, ...]):
 
 def operands_of(args: Mapping[str, Any]) -> Operands:
     """One operand per recorded slot; empty without `record_shapes`. A damaged slot is `NOTHING`."""
-    dims, types, strides, values = (
-        column if isinstance(column := args.get(key), list | tuple) else ()
-        for key in ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
-    )
-    return Operands([_operand(*slot) for slot in zip_longest(dims, types, strides, values)])
+    columns = [column if isinstance(column, _LISTS) else () for column in map(args.get, _COLUMNS)]
+    return Operands(starmap(_operand, zip_longest(*columns)))
 
 
 def describe_operands(args: Mapping[str, Any]) -> list[str]:
@@ -138,8 +137,8 @@ def _operand(dims: Any, spelling: Any, strides: Any, text: Any) -> Operand:
     dtype = canonical_dtype(spelling) if isinstance(spelling, str) else None
     if dtype:
         return _tensor(dims, dtype, strides)
-    if dims and isinstance(dims, list | tuple) and isinstance(dims[0], list | tuple):
-        layouts = strides if isinstance(strides, list | tuple) and len(strides) == len(dims) else [None] * len(dims)
+    if dims and isinstance(dims, _LISTS) and isinstance(dims[0], _LISTS):
+        layouts = strides if isinstance(strides, _LISTS) and len(strides) == len(dims) else [None] * len(dims)
         items = tuple(_tensor(shape, None, layout) for shape, layout in zip(dims, layouts, strict=True))
         return NOTHING if any(item is NOTHING for item in items) else Operand(items=items)
     if isinstance(text, str):
@@ -156,7 +155,7 @@ def _tensor(dims: Any, dtype: str | None, strides: Any) -> Operand:
 
 
 def _whole_numbers(values: Any) -> tuple[int, ...] | None:
-    if not isinstance(values, list | tuple) or len(values) > _MAX_RANK or not {int}.issuperset(map(type, values)):
+    if not isinstance(values, _LISTS) or len(values) > _MAX_RANK or not _ONLY_INT.issuperset(map(type, values)):
         return None
     return tuple(values)
 

@@ -74,8 +74,9 @@ class Cache:
 
         try:
             tables: dict[str, Any] = {name: parquet.read_table(kind, content(name)) for name, kind in _TABLES.items()}
-            names = [name.decode() for name in parquet.read_pool(content("names"))]
-            return Recording(index.summaries[position].metadata, names, parquet.read_pool(content("blobs")), **tables)
+            names = list(map(bytes.decode, parquet.read_pool(content("names"))))
+            blobs = list(parquet.read_pool(content("blobs")))
+            return Recording(index.summaries[position].metadata, names, blobs, **tables)
         except OSError:
             self.forget(key)
             if self._path(key).exists():
@@ -93,7 +94,7 @@ class Cache:
             for position, recording in enumerate(recordings):
                 for name in _TABLES:
                     parquet.write_table(getattr(recording, name), partial / _file_name(position, name))
-                names = [name.encode(errors="replace") for name in recording.names]
+                names = (name.encode(errors="replace") for name in recording.names)
                 parquet.write_pool(names, partial / _file_name(position, "names"))
                 parquet.write_pool(recording.blobs, partial / _file_name(position, "blobs"))
             checksums = {file.name: zlib.crc32(file.read_bytes()) for file in partial.iterdir()}

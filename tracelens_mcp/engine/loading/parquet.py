@@ -1,6 +1,7 @@
 """Tables to Parquet bytes and back."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,9 +14,11 @@ from tracelens_mcp.engine.trace.columns import Table
 
 TableT = TypeVar("TableT", bound=Table)
 
+_POOL_PART = 2**15
+
 
 def write_table(table: Table, path: Path) -> None:
-    _write({name: arrow.from_numpy(array) for name, array in table.columns().items()}, path)
+    _write([{name: arrow.from_numpy(array) for name, array in table.columns().items()}], path)
 
 
 def read_table(kind: type[TableT], content: bytes) -> TableT:
@@ -28,25 +31,29 @@ def read_table(kind: type[TableT], content: bytes) -> TableT:
     return kind(**columns)
 
 
-def write_pool(values: Sequence[bytes], path: Path) -> None:
-    _write({"value": arrow.from_bytes(values)}, path)
+def write_pool(values: Iterable[bytes], path: Path) -> None:
+    """A part at a time, here and in reading, so that a large pool is never held twice."""
+    rest = iter(values)
+    parts = iter(lambda: list(itertools.islice(rest, _POOL_PART)), [])
+    _write(({"value": arrow.from_bytes(part)} for part in itertools.chain([next(parts, [])], parts)), path)
 
 
-def read_pool(content: bytes) -> list[bytes]:
-    values: list[bytes] = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).column(0).to_pylist()
-    return values
+def read_pool(content: bytes) -> Iterator[bytes]:
+    file = pq.ParquetFile(pa.BufferReader(content))
+    parts = (file.read_row_group(part, use_threads=False).column(0).to_pylist() for part in range(file.num_row_groups))
+    return itertools.chain.from_iterable(parts)
 
 
-def _write(columns: dict[str, Any], path: Path) -> None:
-    table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
-    encodings = {name: "BYTE_STREAM_SPLIT" for name in columns if pa.types.is_integer(columns[name].type)}
-    with path.open("wb") as file:
-        pq.write_table(
-            table,
-            file,
-            compression="lz4",
-            column_encoding=encodings,  # a column's high bytes hardly vary, so apart they compress to nothing
-            use_dictionary=False,
-            write_statistics=False,
-            write_batch_size=2**16,
-        )
+def _write(parts: Iterable[dict[str, Any]], path: Path) -> None:
+    """There is at least one part."""
+    tables = (pa.Table.from_arrays(list(columns.values()), names=list(columns)) for columns in parts)
+    first = next(tables)
+    # A column's high bytes hardly vary, so apart they compress to nothing.
+    encodings = {field.name: "BYTE_STREAM_SPLIT" for field in first.schema if pa.types.is_integer(field.type)}
+    options = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 2**16}
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, first.schema, compression="lz4", column_encoding=encodings, **options) as writer,
+    ):
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)

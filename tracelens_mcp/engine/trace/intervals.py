@@ -7,10 +7,12 @@ import numpy as np
 
 from tracelens_mcp.engine.trace.columns import Ints
 
+_ALL_TIME = np.iinfo(np.int64)
+
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
-    """Sorted, disjoint, non-empty intervals in nanoseconds."""
+    """Sorted, non-empty intervals in nanoseconds, no two of which touch."""
 
     start: Ints
     end: Ints
@@ -52,13 +54,12 @@ class Intervals:
         return self.union(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __and__(self, other: Self) -> Self:
-        return self._pieces(other, inside=True)
+        first = np.searchsorted(other.end, self.start, side="right")
+        met = np.searchsorted(other.start, self.end) - first
+        own = np.repeat(np.arange(len(self)), met)
+        theirs = (first - np.cumsum(met) + met)[own] + np.arange(len(own))
+        start, end = np.maximum(self.start[own], other.start[theirs]), np.minimum(self.end[own], other.end[theirs])
+        return type(self)(start, end)
 
     def __sub__(self, other: Self) -> Self:
-        return self._pieces(other, inside=False)
-
-    def _pieces(self, other: Self, inside: bool) -> Self:
-        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
-        start, end = edges[:-1], edges[1:]
-        kept = (self.overlap(start, end) > 0) & ((other.overlap(start, end) > 0) == inside)
-        return self.union(start[kept], end[kept])
+        return self & type(self)(np.append(_ALL_TIME.min, other.end), np.append(other.start, _ALL_TIME.max))

@@ -13,10 +13,24 @@ BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
 _COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce")
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
-_FRAME = re.compile(r"(?P<file>.+)\((?P<line>-?\d+)\): (?P<function>.*)", re.DOTALL)
-_PLUMBING = re.compile(
-    r"^<|(^|[/\\])(torch|triton|jax|flax|numpy|importlib|multiprocessing|concurrent|asyncio|torchinductor_[^/\\]*)[/\\]"
-    r"|^(contextlib|threading|functools|runpy|queue|selectors|typing|abc|enum|copy)\.py$"
+_FRAME = re.compile(r"(.+)\(-?\d+\): ", re.DOTALL)
+_FRAMEWORKS = frozenset(
+    {"torch", "triton", "jax", "flax", "numpy", "importlib", "multiprocessing", "concurrent", "asyncio"}
+)
+_PLUMBING = frozenset(
+    f"{module}.py"
+    for module in (
+        "contextlib",
+        "threading",
+        "functools",
+        "runpy",
+        "queue",
+        "selectors",
+        "typing",
+        "abc",
+        "enum",
+        "copy",
+    )
 )
 
 
@@ -52,8 +66,15 @@ def queues_gpu_work(api: str) -> bool:
 
 def is_source_frame(frame: str) -> bool:
     """A frame in the model's or the user's code, rather than in the framework or the interpreter."""
-    parts = _FRAME.fullmatch(frame)
-    return parts is not None and (parts["file"].startswith("<ipython") or not _PLUMBING.search(parts["file"]))
+    if "): " not in frame or not (parts := _FRAME.match(frame)):
+        return False
+    file = parts[1].replace("\\", "/")
+    if file.startswith("<"):
+        return file.startswith("<ipython")
+    folders = file.rpartition("/")[0]
+    return (
+        file not in _PLUMBING and _FRAMEWORKS.isdisjoint(folders.split("/")) and "/torchinductor_" not in f"/{folders}"
+    )
 
 
 def module_class(module: str) -> str:

@@ -9,6 +9,9 @@ blocks) and "block"; collectives have "Collective name", "In msg nelems" and so 
 keys that its reader knows, and no per-event id, so that equal calls share one.
 """
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Generic, TypeVar
@@ -210,9 +213,9 @@ class Recording:
     steps: Steps = field(default_factory=Steps.of)
 
 
-class Interner(dict[T, int], Generic[T]):
-    """Numbers values in the order first seen; `list(interner)` is the pool. Hits run at dict speed."""
+class Interner(defaultdict[T, int], Generic[T]):
+    """Numbers values in the order first seen; `list(interner)` is the pool. Neither a hit nor a miss runs Python."""
 
-    def __missing__(self, value: T) -> int:
-        self[value] = index = len(self)
-        return index
+    def __init__(self, numbered: Iterable[tuple[T, int]] = ()) -> None:
+        super().__init__(None, numbered)
+        self.default_factory = itertools.count(len(self)).__next__

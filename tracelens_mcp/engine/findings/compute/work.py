@@ -10,7 +10,7 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.least_time import limit_of
-from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, Labelling, by_module, by_source
+from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_module
 from tracelens_mcp.engine.analyses.workload import Unit
 from tracelens_mcp.engine.costs.categories import library_of
 from tracelens_mcp.engine.costs.operands import Operands, describe_operands, operands_of
@@ -146,23 +146,22 @@ class Work:
         """Such as "132 SMs"."""
         return f"{self.compute_units} {'SMs' if self.vendor == 'nvidia' else 'CUs'}"
 
-    @cached_property
+    @property
     def source(self) -> str | None:
-        return self._place(by_source(self.case.view))
+        """The code around a replay says nothing about one kernel in it."""
+        view = self.case.view
+        row = view.gpu.source.item(self.typical_event)
+        return None if row < 0 or self.is_bare_replay else view.trace.host_name(row)
 
-    @cached_property
+    @property
     def module(self) -> str | None:
-        return self._place(by_module(self.case.view))
+        label = by_module(self.case.view).label(self.typical_event)
+        return None if label == UNATTRIBUTED or self.is_bare_replay else label
 
     @property
     def is_bare_replay(self) -> bool:
         """Replayed from a graph whose capture was not given."""
         return self.unit.call is None and bool(self.case.view.gpu.in_graph[self.typical_event])
-
-    def _place(self, labelling: Labelling) -> str | None:
-        """The code around a replay says nothing about one kernel in it."""
-        label = labelling.label(self.typical_event)
-        return None if label == UNATTRIBUTED or self.is_bare_replay else label
 
     @property
     def is_backward(self) -> bool:

@@ -21,6 +21,7 @@ from tracelens_mcp.engine.trace.tables import (
     AutogradFlows,
     GpuEvents,
     HostSpans,
+    Interner,
     MemoryEvents,
     Recording,
     SyncRecords,
@@ -63,6 +64,7 @@ class _Assembly:
     def __init__(self, collected: Collector, header: dict[str, Any]) -> None:
         self._collected = collected
         self._header = header
+        self._names, self._blobs = _drained_pool(collected.names), _drained_pool(collected.blobs)
         self._lanes = collected.lanes.all
         self._queues = [Queue(*queue) for queue in collected.queues]
         self._lane_of_queue = np.array([queue.lane for queue in self._queues], np.int32)
@@ -116,8 +118,8 @@ class _Assembly:
             gpu_thread = thread[self._lane_of_queue[tables.gpu.stream]]
             tables.host, tables.gpu = correlate_by_flows(tables.host, tables.gpu, gpu_thread, tables.launch_flows)
         streams = self._set_streams(tables)
-        tables.host, tables.gpu, names = tidy_names(tables.host, tables.gpu, self._collected.names)
-        tables.host, tables.gpu, blobs = tidy_blobs(tables.host, tables.gpu, list(self._collected.blobs))
+        tables.host, tables.gpu, names = tidy_names(tables.host, tables.gpu, self._names)
+        tables.host, tables.gpu, blobs = tidy_blobs(tables.host, tables.gpu, self._blobs)
         known = describe(self._header, np.unique(tables.gpu.device).tolist(), rank)
         tables.gpu = describe_copies(tables.host, tables.gpu, names, blobs, refile=known.format == "pytorch")
         origin = _count_from_first_event(tables)
@@ -148,6 +150,13 @@ class _Assembly:
             device=device[syncs.stream], stream=stream[syncs.stream], awaited_stream=stream[syncs.awaited_stream]
         )
         return labels
+
+
+def _drained_pool(interner: Interner[Any]) -> list[Any]:
+    """Where few values repeat, the dictionary takes as much memory as they do."""
+    pool = list(interner)
+    interner.clear()
+    return pool
 
 
 def _drained(table: type[T], parts: list[T]) -> T:

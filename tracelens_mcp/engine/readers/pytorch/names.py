@@ -7,7 +7,7 @@ import numpy as np
 
 from tracelens_mcp.engine.readers.kernel_names import kernel_name
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
-from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans
+from tracelens_mcp.engine.trace.tables import GpuEvents, HostKind, HostSpans, Interner
 
 _MODULE = "nn.Module: "
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -25,12 +25,12 @@ def tidy_names(host: HostSpans, gpu: GpuEvents, pool: Iterable[object]) -> tuple
     kind[is_frame & _starts_with(written, host.name[is_frame], _MODULE)[host.name]] = HostKind.MODULE
     kind[is_op & _starts_with(written, host.name[is_op], _BUILT_IN_RANGES)[host.name]] = HostKind.ANNOTATION
 
-    names: dict[str, int] = {}
+    names = Interner[str]()
 
     def renumbered(old: Ints, tidy: Callable[[str], str]) -> Ints:
         used = _used(old, len(written))
         new = np.zeros(len(written), np.int32)
-        new[used] = [names.setdefault(tidy(written[index]), len(names)) for index in used]
+        new[used] = list(map(names.__getitem__, map(tidy, map(written.__getitem__, used))))
         return new[old]
 
     name = np.empty_like(host.name)
