@@ -30,6 +30,10 @@ CASES = [
     ("H100", MM, product(8, 8192, 8192), "nvjet", None, "few rows", "134.22 MB weight", "FP8"),
     ("MI300X", MM, product(2**20, 32, 32), "gemm", None, "tall and skinny", "N=32 and K=32", "TUNABLEOP"),
     ("MI300X", MM, product(512, 512, 2**17), "Cijk_MT128x128x64", None, "long K", "16 tiles", "split K about 16 ways"),
+    ("MI300X", MM, product(32, 32, 2880), "Cijk_MT16x16x256", [24, 1, 1],
+     "tiles to fill", "24 blocks for 304 CUs, with K already split 6 ways", "more rows"),
+    ("MI300X", MM, product(512, 512, 2**17), "Cijk_MT128x128x64", [32, 1, 1],
+     "small output", "already split 2 ways", "split K about 16 ways"),
     ("H100", MM, product(1024, 1024, 4096), "gemm", [8, 8, 1], "too few tiles", "64 blocks for 132 SMs", "more rows"),
     ("H100", MM, product(1536, 1536, 4096), "gemm_tilesize128x128x64", None,
      "last wave", "144 tiles of 128×128 take 2 waves on 132 SMs, which are 55% filled", "max-autotune"),
@@ -112,6 +116,14 @@ def test_work_beside_a_collective_says_so(findings_of):
     b.kernel("ncclDevKernel_AllReduce", 2000, stream=9)
     [found] = findings_of(repeated(MM, CUBE, "gemm", 400, builder=b))
     assert "collective is running for 100.0%" in found.insight
+
+
+def test_the_other_attention_backends_leave_out_the_one_in_use(findings_of):
+    b, q, kv = TraceBuilder(gpu="MI300X"), tensor([4, 8, 64]), tensor([4, 2, 64])
+    with b.annotation("execute_context_0(0)_generation_4(sq4sk400000sqsq4sqsk400000)"):
+        repeated("vllm::unified_attention_with_output", [q, kv, kv, q], "aiter::pa_decode", 2000, builder=b)
+    [found] = findings_of(b)
+    assert "other attention backends (Triton)" in found.action
 
 
 PLANTED = {

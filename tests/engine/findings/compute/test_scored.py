@@ -105,7 +105,7 @@ def test_layout_conversions_and_the_convolution_share_one_saving(findings_of):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "tool", "launch"), [("H100", "ncu", r"\bslow_gemm\b:3'"), ("MI300X", "rocprofv3", "range '[3]'")]
+    ("gpu", "tool", "launch"), [("H100", "ncu", r"slow_gemm(\W.*)?$:3'"), ("MI300X", "rocprofv3", "range '[3]'")]
 )
 def test_the_command_captures_the_median_launch(findings_of, gpu, tool, launch):
     b = TraceBuilder(gpu=gpu)

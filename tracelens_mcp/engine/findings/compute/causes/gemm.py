@@ -111,12 +111,14 @@ def too_few_tiles(work: Work) -> Diagnosis | None:
         return None
     is_split = work.blocks is None and any("PostGSU" in kernel or "splitK" in kernel for kernel in work.kernels)
     made = plural(busy, "block") if work.blocks or tiling is None else f"{plural(busy, 'tile')} of {_tile(tiling)}"
+    ways = max(busy // tiling.tiles, 1) if tiling else 1  # a grid larger than the tiles has split K
     why = f"Its {product.m}×{product.n} output makes only {made} for {work.all_compute_units}"
+    why += f", with K already split {ways} ways" * (ways > 1)
     mechanism = "One compute unit works on each tile, so the others have nothing to do."
-    if not _has_long_k(product):
+    parts = 2 ** max(min(ways * units // busy, product.k // 512).bit_length() - 1, 1)
+    if not _has_long_k(product) or parts <= ways:
         fix = f"{_enlarge(work)}; otherwise {tune_gemms(work)}."
         return Diagnosis("too few tiles to fill the GPU", f"{why}.", fix, mechanism)
-    parts = 2 ** max(min(units // busy, product.k // 512).bit_length() - 1, 1)
     return Diagnosis(
         "a small output and a long K leave too few tiles",
         f"{why}, while K={product.k:,}." + " The kernel splits K, but the rate shows that it is not enough." * is_split,

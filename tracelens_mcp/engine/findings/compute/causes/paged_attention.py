@@ -37,5 +37,6 @@ CAUSES: tuple[Diagnose, ...] = (reading_the_cache, long_prefill)
 
 
 def _other_backends(work: Work) -> str:
-    backends = "AITER's kernels, Triton" if work.vendor == "amd" else "FlashInfer, FlashAttention, Triton"
+    known = ("AITER", "Triton") if work.vendor == "amd" else ("FlashInfer", "FlashAttention", "Triton")
+    backends = ", ".join(backend for backend in known if backend != work.library)
     return f"compare {function_name(work.kernel)} with the server's other attention backends ({backends})"
