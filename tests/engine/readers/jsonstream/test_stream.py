@@ -209,3 +209,12 @@ def test_a_hole_is_reported_as_a_loss_and_joins_no_two_elements(path, indent, fi
     items, _, notices = read(path, text.encode())
     assert items == elements[:2] + elements[6 if resumes_at == "{" else 7 :]
     assert list(notices) == ["unreadable_events"]
+
+
+@pytest.mark.parametrize("block_bytes", [1000, 4096, 2**21])
+def test_long_padding_hides_nothing(path, block_bytes):
+    space, zeros = b" \n" * 20_000, b"\0" * 40_000
+    padded = document(space + SOUND + space, space + SOUND) + zeros
+    assert read(path, padded, block_bytes=block_bytes) == ([OK, OK], {"before": 1, "after": 2}, {})
+    items, _, notices = read(path, document(SOUND, zeros + SOUND), block_bytes=block_bytes)
+    assert (items, list(notices)) == ([OK, OK], ["unreadable_events"])

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from tracelens_mcp.engine.readers.jsonstream.damage import Damage
+from tracelens_mcp.engine.readers.jsonstream.strings import LOOKAHEAD
 
 T = TypeVar("T")
 
@@ -47,7 +48,8 @@ def guess_cut(text: bytearray, start: int, stop: int) -> int | None:
             comma = text.rfind(b",", start, before + 1)
             if comma < 0:
                 break
-            if not text[comma + 1 : before].strip() and text[max(comma - 64, start) : comma].rstrip().endswith(closer):
+            ahead = text[max(comma - LOOKAHEAD, start) : comma]
+            if not text[comma + 1 : before].strip() and ahead.rstrip().endswith(closer):
                 return comma
     return None
 

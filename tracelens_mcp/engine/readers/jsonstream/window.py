@@ -1,5 +1,6 @@
 """The part of a document that is in memory, and the reading of one whole value from it."""
 
+import itertools
 import re
 
 import msgspec
@@ -12,7 +13,8 @@ from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Repair, U
 from tracelens_mcp.engine.readers.jsonstream.strings import KEY, LOOKAHEAD, as_utf8
 from tracelens_mcp.engine.readers.source import Source
 
-_NOT_SPACE = re.compile(rb"[^ \t\r\n]")
+_SPACE = b" \t\r\n"
+_NOT_SPACE = re.compile(b"[^%b]" % _SPACE)
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 # By whether a value is a member of an object: what may follow it. A string with a stray quote fails this.
 _FOLLOWS = {
@@ -58,25 +60,28 @@ class Window:
             self.exhausted = not block
             report_progress(self._source.share, f"Reading {self._source.path.name}")
 
-    def seek(self, pattern: re.Pattern[bytes]) -> bool:
-        """Move to the next match of a short pattern, or else to the end of the document."""
-        while True:
+    def seek(self, pattern: re.Pattern[bytes], padding: bytes = _SPACE + b"\0") -> bool:
+        """Move to the next match of a short pattern, or else to the end of the document. No match is all `padding`."""
+        for blocks in itertools.count():
             self.fill(2 * LOOKAHEAD)
-            found = pattern.search(self.text, self.position)
+            # Deleting bytes is many times quicker than any search. Most searches end in the text at hand.
+            is_padding = blocks and not self.text[self.position :].translate(None, padding)
+            found = None if is_padding else pattern.search(self.text, self.position)
             if found and (self.exhausted or found.start() < len(self.text) - LOOKAHEAD):
                 self.position = found.start()
                 return True
             if self.exhausted:
-                self.position = len(self.text)
-                return False
+                break
             self.position = len(self.text) - LOOKAHEAD
+        self.position = len(self.text)
+        return False
 
     def peek(self) -> bytes:
         """Move past white space and give the next byte; none at the end."""
         if found := _NOT_SPACE.search(self.text, self.position):
             self.position = found.start()
         if not found or self.available < LOOKAHEAD:
-            self.seek(_NOT_SPACE)
+            self.seek(_NOT_SPACE, _SPACE)
         return bytes(self.text[self.position : self.position + 1])
 
     def take_value(self, depth: int, in_object: bool, faults: set[Fault], may_repair: bool = True) -> bytes:

@@ -83,6 +83,7 @@ def _with_blob(ids: type[T], keys: Iterable[str]) -> type[T]:
 _SHAPE_KEYS = ("Concrete Inputs", "Input type", "Input Strides", "Input Dims", "Input dims")
 _TRITON_KEYS = (
     "kernel_backend", "kernel_name", "kernel_kwargs", "kernel_hash", "kernel_file", "num_warps", "num_stages",
+    "kernel_num_gb",
 )  # fmt: skip
 _COLLECTIVE_KEYS = (
     "Collective name", "dtype", "In msg nelems", "Out msg nelems", "In split size", "Out split size", "Group size",
