@@ -10,6 +10,9 @@ from tracelens_mcp.engine.errors import Notice
 
 if TYPE_CHECKING:
     import pandas
+    from pydantic._internal._model_construction import ModelMetaclass as _BaseModelType
+else:
+    _BaseModelType = type(BaseModel)
 
 Micros = Annotated[float, AfterValidator(lambda value: round(value, 3) + 0.0)]
 Percent = Annotated[float, AfterValidator(lambda value: round(value, 2) + 0.0)]
@@ -28,10 +31,16 @@ def is_null(value: object) -> bool:
     return value is None
 
 
-class Model(BaseModel):
+class _ModelType(_BaseModelType):
+    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> type:
+        # `Paged[Row]` has no source, and pydantic's search for its docstrings takes longer than all the others.
+        return super().__new__(cls, name, *args, **kwargs, use_attribute_docstrings="[" not in name)
+
+
+class Model(BaseModel, metaclass=_ModelType):
     """A docstring under a field becomes its description in the schema and the tool reference."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Call(Model):
