@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import weakref
 
 import pytest
 
@@ -7,7 +9,9 @@ from tests.synthetic import jobs
 from tracelens_mcp.engine import unchanged
 from tracelens_mcp.engine.analyses.collectives.report import collective_report
 from tracelens_mcp.engine.errors import TraceLensError
+from tracelens_mcp.engine.findings.ranking import rank_findings
 from tracelens_mcp.engine.loading import job as job_module
+from tracelens_mcp.engine.loading import store
 from tracelens_mcp.engine.scope import Scope
 
 
@@ -22,6 +26,26 @@ def test_ranks_come_from_metadata_and_a_damaged_file_is_named(workspace, folder)
     job = workspace.open(folder)
     assert job.ranks == [0, 2]
     assert "rank1.json" in str(job.notices) and "missing_ranks" in str(job.notices)
+
+
+def test_a_truncated_rank_is_named_by_its_file_in_answers_about_the_job(ask, folder):
+    whole = (folder / "rank1.json").read_bytes()
+    (folder / "rank1.json").unlink()
+    (folder / "node7.json").write_bytes(whole[: len(whole) * 9 // 10])
+    for tool, arguments in (("timeline_breakdown", {"all_ranks": True}), ("steps", {})):
+        warnings = {notice.code: notice.message for notice in ask(tool, trace=folder, **arguments).result.warnings}
+        assert "node7.json (rank 1)" in warnings["truncated_rank"]
+
+
+def test_an_evicted_trace_is_freed_at_once_though_it_has_findings(workspace, folder, monkeypatch):
+    monkeypatch.setattr(store, "MAX_RESIDENT_TRACES", 1)
+    first = weakref.ref(rank_findings(workspace.open(folder / "rank0.json"), Scope()).case.view.trace)
+    gc.disable()
+    try:
+        workspace.open(folder / "rank1.json").trace()
+        assert first() is None
+    finally:
+        gc.enable()
 
 
 def test_two_files_for_one_rank_are_both_named(workspace, folder):

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.captures import Capture, with_capture
-from tracelens_mcp.engine.loading.ranks import Part, missing_rank_notices
+from tracelens_mcp.engine.loading.ranks import Part, missing_rank_notices, truncated_rank_notices
 from tracelens_mcp.engine.loading.store import Store
 from tracelens_mcp.engine.progress import report_progress
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import duration, plural, runs, shorten
-from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.memo import forget, memoised
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -41,7 +41,7 @@ class Job:
         self._by_rank = {part.rank: part for part in parts}
         self.capture = capture
         self.store = store
-        self.notices = [*notices, *missing_rank_notices(parts, self.world_size)]
+        self.notices = [*notices, *missing_rank_notices(parts, self.world_size), *truncated_rank_notices(parts)]
 
     @property
     def ranks(self) -> list[int]:
@@ -141,7 +141,7 @@ def _apply_in_worker(
     try:
         return function(trace, *arguments)
     finally:
-        trace.memo = {}  # views in the memo point back at the trace, which would keep it until the next collection
+        forget(trace)
 
 
 @memoised

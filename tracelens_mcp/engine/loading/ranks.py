@@ -72,3 +72,13 @@ def missing_rank_notices(parts: Sequence[Part], world_size: int | None) -> list[
     present = shorten(runs(part.rank for part in parts if part.rank is not None))
     message = f"Only {len(parts)} of the job's {world_size} ranks are here ({present}); results cover those."
     return [Notice("missing_ranks", message)]
+
+
+def truncated_rank_notices(parts: Sequence[Part]) -> list[Notice]:
+    """For every answer about a job, whichever rank it covers: a rank's own warning does not say which file it is."""
+    cut = [part for part in parts if any(notice.code == "truncated" for notice in part.summary.metadata.notices)]
+    if not cut or len({part.source.key for part in parts}) < 2:
+        return []
+    files = shorten(", ".join(f"{part.source.path.name} (rank {part.rank})" for part in cut), 300)
+    message = f"Truncated: {files}. Figures for {'it' if len(cut) == 1 else 'them'} cover only what was written."
+    return [Notice("truncated_rank", message)]

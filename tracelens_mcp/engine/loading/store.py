@@ -17,6 +17,7 @@ from tracelens_mcp.engine.loading.cluster import Cluster
 from tracelens_mcp.engine.loading.parsing import Parsed, Source, parse
 from tracelens_mcp.engine.loading.pool import HEAVY_INPUT_BYTES, POLL_S, Inline, Pool
 from tracelens_mcp.engine.progress import check_cancelled
+from tracelens_mcp.engine.trace.memo import forget
 from tracelens_mcp.engine.trace.summary import Summary
 from tracelens_mcp.engine.trace.tables import ProcessGroup, Recording
 from tracelens_mcp.engine.trace.trace import Trace
@@ -110,11 +111,11 @@ class Store:
             if self._evicted_bytes < COLLECT_AFTER_SHARE * budget:
                 return
             self._evicted_bytes = 0
-        gc.collect()  # a view with a ranking is in a cycle, and arrays do not count towards a collection
+        gc.collect()  # calls in flight may have refilled a memo, and arrays do not count towards a collection
 
     def _evict_oldest(self) -> None:
         _, (trace, size) = self._resident.popitem(last=False)
-        trace.memo = {}  # views in the memo point back at the trace
+        forget(trace)
         self._evicted_bytes += size
 
     def _summarise(self, sources: Sequence[Source], cluster: Cluster | None) -> list[Parsed | TraceLensError]:

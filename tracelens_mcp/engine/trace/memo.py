@@ -6,8 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 
 class HasMemo(Protocol):
-    @property
-    def memo(self) -> dict[Hashable, Any]: ...
+    memo: dict[Hashable, Any]
 
 
 OwnerT = TypeVar("OwnerT", bound=HasMemo)
@@ -26,6 +25,18 @@ def memoised(function: Callable[Concatenate[OwnerT, P], R]) -> Callable[Concaten
         return result
 
     return recall
+
+
+def forget(owner: HasMemo) -> None:
+    """Empty its memo, and those of the views kept there.
+
+    Each points back at its owner, so all would otherwise stay in memory until the collector's next full pass.
+    """
+    memo, owner.memo = owner.memo, {}
+    for kept in list(memo.values()):
+        for each in list(kept.values()) if isinstance(kept, dict) else [kept]:
+            if hasattr(each, "memo"):
+                forget(each)
 
 
 class OnDemand(Sequence[R]):
