@@ -44,19 +44,29 @@ def synchronous(folder, gemm_us):
 @pytest.mark.parametrize(
     ("times", "reference_times", "expected"),
     [
-        ([103, 104, 105], [100] * 3, "undecided"),  # +4% ± 1.6%
         ([101, 102, 103], [100] * 3, "passed"),  # +2% ± 1.6%
-        ([90, 100, 110], [100] * 3, "undecided"),  # no change, ± 16%
+        ([95, 108, 121], [100] * 3, "undecided"),  # +8% ± 21%
         ([150, 200, 400], [100] * 3, "failed"),  # +150% ± 212%, but every step is slower
         ([40, 45, 90], [100] * 3, "passed"),  # and every step faster
         ([120] * 4, [900, 100, 100, 100], "failed"),  # the reference's warm-up would hide it
         ([900, 100, 100, 100], [100] * 4, "undecided"),  # only warm-up is slower
     ],
 )
-def test_it_passes_only_what_the_steps_show_to_be_within_the_limit(gate, tmp_path, times, reference_times, expected):
+def test_the_ruling_follows_the_steady_steps(gate, tmp_path, times, reference_times, expected):
     answer = gate(gemm_steps(tmp_path / "a.json", times), gemm_steps(tmp_path / "b.json", reference_times))
 
     assert ruling(answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "warned"),
+    [([101, 102, 103], False), ([103, 104, 105], True), ([90, 100, 110], True)],  # +2 ± 1.6, +4 ± 1.6, 0 ± 16%
+)
+def test_a_pass_says_when_noise_could_hide_a_regression(gate, tmp_path, times, warned):
+    answer = gate(gemm_steps(tmp_path / "a.json", times), gemm_steps(tmp_path / "b.json", [100] * 3))
+
+    assert ruling(answer) == "passed"
+    assert ("could hide a regression" in answer.text) == warned
 
 
 @pytest.mark.parametrize(

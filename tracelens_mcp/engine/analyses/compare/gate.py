@@ -1,4 +1,4 @@
-"""Whether a change may be merged. It passes only where the data shows that the trace is within the limit."""
+"""Whether a change may be merged. It never passes because data is missing, or because the trace does less work."""
 
 from collections.abc import Iterator
 
@@ -70,13 +70,14 @@ def _rule(whole: Pair, limit_pct: float) -> tuple[Ruling, str]:
         )
     if change_pct > limit_pct and (change_pct > noise_pct or pair.steps_apart):
         return "failed", " ".join([f"{change}.", *(notices[code] for code in sorted(UNLIKE_WORK & notices.keys()))])
-    if max(change_pct, lasting_pct) + noise_pct > limit_pct and not (pair.steps_apart and change_pct < 0):
+    if change_pct > limit_pct:
         return "undecided", f"{change}, but steps vary too much to tell (±{noise_pct:.1f}%). Record more steps."
     if doubt := next(_doubts(whole, pair, limit_pct, notices), None):
         return "undecided", f"{change}, but that does not settle it. {doubt}"
     if pair.total_noise_us is None:
         return "passed", f"{change}. With under two steps on a side, noise is unknown."
-    return "passed", f"{change}, with noise of ±{noise_pct:.1f}%."
+    weak = " Noise that large could hide a regression: record more steps." * (change_pct + noise_pct > limit_pct)
+    return "passed", f"{change}, with noise of ±{noise_pct:.1f}%.{weak}"
 
 
 def _doubts(whole: Pair, pair: Pair, limit_pct: float, notices: dict[str, str]) -> Iterator[str]:
