@@ -1,4 +1,4 @@
-"""Times each export of a synthetic training job that is already loaded, and a workbook of many distinct shapes."""
+"""Times each export of a synthetic training job that is already loaded, a workbook of many shapes, and a long split."""
 
 import argparse
 import tempfile
@@ -10,6 +10,7 @@ from benchmarks.distinct_shapes import write_trace
 from tracelens_mcp.engine.loading.workspace import Workspace
 from tracelens_mcp.engine.text import size
 from tracelens_mcp.synthetic import REALISTIC_HOST, run_ranks, transformer_training, write_ranks
+from tracelens_mcp.synthetic.serving import Batch, Server
 from tracelens_mcp.tools.export import TOOL
 from tracelens_mcp.tools.framework.answer import answer
 
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--shapes", type=int, default=5_000)
+    parser.add_argument("--serving-steps", type=int, default=4_000)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, closing(Workspace()) as workspace:
         folder = Path(name)
@@ -43,6 +45,8 @@ def main() -> None:
         shapes = write_trace(folder / "shapes.json", given.shapes)
         for kind in ("xlsx", "csv"):
             print(f"{given.shapes:,} distinct shapes, {timed(workspace, shapes, kind, folder)}")
+        served = Server().run([Batch(decodes=32)] * given.serving_steps).write(folder / "served.json")
+        print(f"{given.serving_steps:,} serving steps, {timed(workspace, served, 'steps', folder)}")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def _chosen(view: View, category: str | None, name: str | None, notices: list[No
     return chosen
 
 
-def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
+def roofline_row(view: View, unit: Unit, arch: Arch | None, *, predicted: bool = True) -> RooflineRow:
     cost, limit, call_ns = unit.cost, limit_of(unit.cost, arch), unit.time_ns / unit.count
     flops, rated = cost.flops if cost else None, None if cost and cost.unrated else cost
     return RooflineRow(
@@ -90,7 +90,7 @@ def roofline_row(view: View, unit: Unit, arch: Arch | None) -> RooflineRow:
         ceiling=limit.ceiling if limit else None,
         pct_of_peak=100 * limit.peak_time_ns / call_ns if limit and limit.peak_time_ns and call_ns else None,
         math=cost.math if cost else None,
-        predicted_us=predict(cost, arch) if cost and arch else None,
+        predicted_us=predict(cost, arch) if predicted and cost and arch else None,
         model=cost.model if cost else None,
         example_id=example_id(view, int(unit.events[0])),
     )

@@ -1,5 +1,6 @@
 """Convolutions in any number of dimensions: plain, grouped and transposed, forward and backward."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -109,7 +110,8 @@ def convolution(call: OpCall, operands: Operands) -> Cost:
     def setting(name: str, default: int) -> tuple[int, ...]:
         return per_dimension(operands.integers(slots[name]) if name in slots else (default,), rank)
 
-    windows = list(map(Window, weight.dims[2:], setting("stride", 1), setting("padding", 0), setting("dilation", 1)))
+    settings = {"stride": setting("stride", 1), "padding": setting("padding", 0), "dilation": setting("dilation", 1)}
+    windows = list(map(Window, weight.dims[2:], *settings.values()))
     transposed = bool(operands.flag(slots["transposed"])) if "transposed" in slots else "transpose" in call.name
     if transposed:
         extras = setting("output_padding", 0)
@@ -119,7 +121,8 @@ def convolution(call: OpCall, operands: Operands) -> Cost:
         sizes = [window.positions(length) for window, length in zip(windows, x.dims[2:], strict=True)]
         channels = weight.dims[0]
     bias = operands.at(slots["bias"]) if "bias" in slots else NOTHING
-    return convolution_cost(x, weight, (x.dims[0], channels, *sizes), call.kernels, transposed=transposed, bias=bias)
+    cost = convolution_cost(x, weight, (x.dims[0], channels, *sizes), call.kernels, transposed=transposed, bias=bias)
+    return replace(cost, parameters={**cost.parameters, **settings})
 
 
 @cost_model("aten::convolution_backward", category="conv_bwd", wraps=True)
@@ -134,6 +137,7 @@ def convolution_backward(call: OpCall, operands: Operands) -> Cost:
     read = dy.bytes + for_input * weight.bytes + for_weight * x.bytes
     written = for_input * x.bytes + for_weight * weight.bytes
     parameters = _parameters(x, weight, dy.dims, transposed)
+    parameters |= {name: operands.integers(slot) for slot, name in enumerate(("stride", "padding", "dilation"), 4)}
     parameters |= {"backward": True, "input_bytes": read, "output_bytes": written}
     flops = (for_input + for_weight) * _flops(x, weight, dy.dims, transposed)
     assumptions = () if mask else ("The output mask is not recorded: both gradients are taken as computed.",)

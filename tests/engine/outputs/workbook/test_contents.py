@@ -83,6 +83,33 @@ def test_a_family_sheet_has_work_per_call_in_mebibytes_and_rates_over_calls(smal
     assert [row["name"] for row in small[0]["BinaryElementwise"]] == ["aten::add"]
 
 
+def test_sizes_layouts_and_bounds_are_spelt_as_scripts_for_tracelens_read_them(ask, tmp_path):
+    b, x, w = TraceBuilder(gpu="MI300X"), tensor([2, 3, 8, 8]), tensor([4, 3, 3, 3])
+    with b.op("aten::addmm", tensor([64]), tensor([8, 32]), tensor([64, 32]).transposed(), 1, 1):
+        b.kernel("gemm", 10)
+    with b.op("aten::cudnn_convolution", x, w, [1, 1], [2, 2], [1, 1], 1):
+        b.kernel("fprop", 10)
+    with b.op("aten::copy_", x, tensor(x.dims, "fp32")):
+        b.kernel("copy", 10)
+
+    sheets, _ = tables(ask, b.write(tmp_path / "a.json"), tmp_path / "out")
+
+    def params(sheet, *names):
+        return [ast.literal_eval(sheets[sheet][0][f"param: {name}"]) for name in names]
+
+    assert params("GEMM", "stride_A", "stride_B", "transpose") == [(32, 1), (1, 32), (True, False)]
+    assert params("CONV_fwd", "filter_shape", "stride", "padding") == [(4, 3, 3, 3), (2, 2), (1, 1)]
+    assert params("UnaryElementwise", "op_shape", "dtype_in_out") == [(2, 3, 8, 8), ("float", "c10::BFloat16")]
+    assert sheets["GEMM"][0]["Roofline Bound_first"] == "MEMORY_BOUND"
+
+
+def test_an_op_has_its_host_time_and_that_of_its_nested_kernels(small):
+    loss = next(row for row in small[0]["ops_unique_args"] if row["name"] == "custom::loss")
+
+    assert numbers(loss, "total_direct_kernel_time_mean", "total_subtree_kernel_time_mean") == [1, 6]
+    assert numbers(small[0]["unified_perf_summary"][0], "total_duration_us", "mean_duration_us") == [1.5, 0.5]
+
+
 def test_an_op_without_a_model_has_empty_cells_not_zeros(small):
     row = small[0]["unified_perf_summary"][-1]
 
@@ -175,3 +202,15 @@ def test_op_times_agree_with_those_that_tracelens_wrote(name, corpus, ask, tmp_p
     for row in read(corpus / "pytorch" / "reference" / name / "ops_summary.csv"):
         assert ours[row["name"]].keys() == row.keys()
         assert numbers(ours[row["name"]], *columns) == approx(numbers(row, *columns), rel=1e-3)
+
+
+def test_the_unified_summary_has_the_columns_and_sizes_that_tracelens_wrote(corpus, ask, tmp_path):
+    ours = tables(ask, corpus / "pytorch" / "qwen_h100.json.gz", tmp_path)[0]["unified_perf_summary"][0]
+    theirs = read(corpus / "pytorch" / "reference" / "qwen_h100" / "unified_perf_summary.csv")[0]
+
+    assert theirs.keys() - ours.keys() == {"process_name", "process_label"}
+    assert ast.literal_eval(theirs["perf_params"]).items() <= ast.literal_eval(ours["perf_params"]).items()
+    assert ours["thread_name"] == theirs["thread_name"]
+    assert numbers(ours, "total_duration_us", "duration_us_max") == approx(
+        numbers(theirs, "total_duration_us", "duration_us_max")
+    )

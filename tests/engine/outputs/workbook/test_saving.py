@@ -27,6 +27,15 @@ def test_in_a_workbook_names_stay_text_and_numbers_stay_numbers(tmp_path):
     assert (page.freeze_panes, page.auto_filter.ref) == ("B2", "A1:C9")
 
 
+def test_each_sheet_gets_its_own_rows_with_their_types(tmp_path):
+    sheets = [Sheet(f"s{n}", "", [{"a": n, "b": n % 2 == 0, "c": " <b>&amp;</b> ", "d": 1e-9}]) for n in range(12)]
+
+    book = openpyxl.load_workbook(save_xlsx(sheets, tmp_path / "a.xlsx", ANYWHERE))
+
+    assert [list(page.values)[1] for page in book] == [(n, n % 2 == 0, " <b>&amp;</b> ", 1e-9) for n in range(12)]
+    assert book["s0"]["B2"].value is True
+
+
 def test_a_workbook_holds_no_date_of_writing(tmp_path):
     with zipfile.ZipFile(save_xlsx([SHEET], tmp_path / "a.xlsx", ANYWHERE)) as book:
         assert {part.date_time[0] for part in book.infolist()} == {1980}

@@ -10,6 +10,7 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.files import Destination
 from tracelens_mcp.engine.loading.job import Job
 from tracelens_mcp.engine.outputs.chrome_trace.ranks import chosen_ranks, metadata_of, of_ranks, wanted_of_each
+from tracelens_mcp.engine.outputs.chrome_trace.row_index import RowIndex
 from tracelens_mcp.engine.outputs.chrome_trace.selection import Selection, select
 from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
 from tracelens_mcp.engine.outputs.exporting import exported, output_file
@@ -85,4 +86,4 @@ def _selections(
             own.append(Notice("clocks_differ", message))
         for notice in own:
             notices.setdefault(notice.code, Notice(notice.code, where + notice.message))
-        yield select(trace, wanted)
+        yield select(RowIndex(trace), wanted)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens_mcp.engine.analyses.workload.op_calls import costed_ops
+from tracelens_mcp.engine.outputs.chrome_trace.row_index import RowIndex, work
 from tracelens_mcp.engine.results.export import Detail
+from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.launch_links import find_early
@@ -41,41 +43,38 @@ class Selection:
         return len(self.host) + len(self.gpu)
 
 
-def select(trace: Trace, wanted: Wanted) -> Selection:
-    events = _gpu_events(trace, wanted)
+def select(index: RowIndex, wanted: Wanted) -> Selection:
+    trace, events = index.trace, _gpu_events(index, wanted)
     gpu = _cut(trace, events, wanted.window)
     period = _host_period(trace, gpu, wanted)
-    spans = _touching(period, trace.host.start, trace.host.end)
-    spans &= _of_detail(trace, gpu, wanted.detail) & ~_strays(trace, gpu, wanted.steps)
-    rows = np.flatnonzero(spans)
+    rows = index.host.touching(period)
+    rows = rows[_of_detail(index, rows, gpu, wanted.detail) & ~_strays(index, rows, gpu, wanted.steps)]
     host = trace.host.take(rows)
-    host = host.replace(args=np.where(np.isin(rows, _partial_ops(trace, events, gpu)), NONE, host.args))
-    memory, syncs = trace.recording.memory, trace.recording.syncs
+    host = host.replace(args=np.where(np.isin(rows, _partial_ops(index, events, gpu)), NONE, host.args))
     with_host = wanted.detail in ("ops", "stacks")
     return Selection(
         trace,
         _clipped(host, period),
         gpu,
-        memory.take(with_host & _touching(period, memory.time, memory.time)),
-        syncs.take(with_host & np.isin(syncs.correlation, host.correlation)),
-        _backward_nodes(trace, spans),
+        trace.recording.memory.take(index.memory.touching(period) if with_host else rows[:0]),
+        trace.recording.syncs.take(index.syncs(host.correlation) if with_host else rows[:0]),
+        _backward_nodes(trace, rows),
     )
 
 
-def _gpu_events(trace: Trace, wanted: Wanted) -> Mask:
-    gpu, (low, high) = trace.gpu, wanted.window
-    chosen: Mask = (gpu.start < high) & ((gpu.end > low) | (gpu.start >= low))
+def _gpu_events(index: RowIndex, wanted: Wanted) -> Ints:
+    rows, gpu, (low, high) = index.events(wanted.steps), index.trace.gpu, wanted.window
+    chosen = (gpu.start[rows] < high) & ((gpu.end[rows] > low) | (gpu.start[rows] >= low))
     if wanted.device is not None:
-        chosen &= gpu.device == wanted.device
-    if wanted.steps is not None:
-        chosen &= lookup(wanted.steps, gpu.step, False)
+        chosen &= gpu.device[rows] == wanted.device
     if wanted.detail == "collectives":
-        chosen &= gpu.communication
+        chosen &= gpu.communication[rows]
+    rows = rows[chosen]
     # Early events are known by the work that follows them, so in a part of a trace they would come to count.
-    return chosen if chosen.all() else chosen & ~gpu.early
+    return rows if len(rows) == len(gpu) else rows[~gpu.early[rows]]
 
 
-def _cut(trace: Trace, events: Mask, window: tuple[int, int]) -> GpuEvents:
+def _cut(trace: Trace, events: Ints, window: tuple[int, int]) -> GpuEvents:
     gpu = trace.gpu.take(events)
     gpu = gpu.replace(start=np.maximum(gpu.start, window[0]), end=np.minimum(gpu.end, window[1]))
     if trace.metadata.format not in FORMATS_WITH_EARLY_EVENTS:
@@ -97,47 +96,35 @@ def _host_period(trace: Trace, gpu: GpuEvents, wanted: Wanted) -> Intervals:
     return (period & Intervals.union(host.start[first], host.end[last])) | launched
 
 
-def _touching(period: Intervals, start: Ints, end: Ints) -> Mask:
-    """Splitting asks this once for every step, so two comparisons rule out most rows first."""
-    near: Mask = (start < period.end.max(initial=ALL_TIME[0])) & (end >= period.start.min(initial=ALL_TIME[1]))
-    near[near] = period.overlap(start[near], np.maximum(end[near], start[near] + 1)) > 0
-    return near
-
-
-def _of_detail(trace: Trace, gpu: GpuEvents, detail: Detail) -> Mask:
-    kind = trace.host.kind
+def _of_detail(index: RowIndex, rows: Ints, gpu: GpuEvents, detail: Detail) -> Mask:
+    kind = index.trace.host.kind[rows]
     if detail in ("ops", "stacks"):
         return np.asarray((kind != HostKind.FRAME) | (detail == "stacks"))
-    kept: Mask = kind == HostKind.ANNOTATION
-    kept[trace.steps.span] = True
-    kept[gpu.launch[gpu.launch >= 0]] = True
+    kept = [gpu.launch]
     ops = gpu.op if detail == "collectives" else gpu.op[:0]  # they hold the sizes that old kernels lack
     while len(ops := np.unique(ops[ops >= 0])):
-        kept[ops] = True
-        ops = trace.layer(HostKind.OP).parent_of(ops)
-    return kept
+        kept.append(ops)
+        ops = index.trace.layer(HostKind.OP).parent_of(ops)
+    marks: Mask = (kind == HostKind.ANNOTATION) | (index.step_marked[rows] >= 0)
+    return marks | np.isin(rows, np.concatenate(kept))
 
 
-def _strays(trace: Trace, gpu: GpuEvents, steps: Mask | None) -> Mask:
+def _strays(index: RowIndex, rows: Ints, gpu: GpuEvents, steps: Mask | None) -> Mask:
     """Launches whose work is left out, which would read as lost records, and the marks of other steps."""
-    strays = np.zeros(len(trace.host), np.bool_)
-    strays[trace.gpu.launch[trace.gpu.launch >= 0]] = True
-    strays[gpu.launch[gpu.launch >= 0]] = False
-    if steps is not None:
-        strays[trace.steps.span[~steps]] = True
-    return strays
+    strays: Mask = index.is_launch[rows] & ~np.isin(rows, gpu.launch)
+    return strays if steps is None else strays | ~lookup(steps, index.step_marked[rows], True)
 
 
-def _partial_ops(trace: Trace, events: Mask, gpu: GpuEvents) -> Ints:
+def _partial_ops(index: RowIndex, events: Ints, gpu: GpuEvents) -> Ints:
     """An op that keeps only part of its GPU time loses its shapes, or it would seem to run faster than it did."""
-    whole = trace.gpu.end - trace.gpu.start
-    shortened = ~events & ~trace.gpu.communication
-    shortened[events] = gpu.end - gpu.start < whole[events]
-    if not shortened.any():
-        return gpu.op[:0]
-    costed = costed_ops(trace).op
-    kept = costed[events & ~trace.gpu.communication]
-    return kept[np.isin(kept, costed[shortened], kind="table")]
+    whole = index.trace.gpu
+    if len(gpu) == len(whole) and np.array_equal(gpu.end - gpu.start, whole.end - whole.start):
+        return events[:0]
+    costed = costed_ops(index.trace).op[events]
+    groups = Groups.by(costed)
+    ops, kept = costed[groups.first], groups.sum(work(gpu.start, gpu.end, gpu.communication))
+    partial: Ints = ops[(kept > 0) & (kept < lookup(index.op_work, ops, 0))]
+    return partial
 
 
 def _clipped(host: HostSpans, period: Intervals) -> HostSpans:
@@ -151,9 +138,9 @@ def _clipped(host: HostSpans, period: Intervals) -> HostSpans:
     )
 
 
-def _backward_nodes(trace: Trace, spans: Mask) -> Ints:
+def _backward_nodes(trace: Trace, rows: Ints) -> Ints:
     host = trace.host
-    ops = np.flatnonzero(spans)
-    ops = ops[lookup(spans, host.forward[ops], False)]
+    ops = rows[host.forward[rows] >= 0]
+    ops = ops[np.isin(host.forward[ops], rows)]
     outermost: Ints = ops[lookup(host.forward, trace.layer(HostKind.OP).parent_of(ops)) != host.forward[ops]]
     return outermost

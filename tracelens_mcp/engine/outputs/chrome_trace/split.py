@@ -1,6 +1,7 @@
 """A trace cut into files of consecutive steps."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from tracelens_mcp.engine.outputs.chrome_trace.ranks import (
     of_ranks,
     wanted_of_each,
 )
+from tracelens_mcp.engine.outputs.chrome_trace.row_index import RowIndex
 from tracelens_mcp.engine.outputs.chrome_trace.selection import ALL_TIME, Wanted, select
 from tracelens_mcp.engine.outputs.chrome_trace.writer import check_trace_path, write_trace
 from tracelens_mcp.engine.outputs.exporting import exported, gzip_suffix, output_file, output_folder
@@ -64,9 +66,10 @@ def split_steps(
         ending = f"/rank{rank}{extension}" if len(parts) > 1 else extension
         for name, steps in _runs(trace, wanted, split):
             pieces.append(_Piece(rank, wanted, steps, check_trace_path(job, destination, folder / (name + ending))))
+    index_of = functools.lru_cache(1)(lambda rank: RowIndex(job.trace(rank)))  # pieces come rank by rank
     for done, piece in enumerate(pieces):
         report_progress(done / len(pieces), f"Writing file {done + 1} of {len(pieces)}")
-        _write(job.trace(piece.rank), piece, destination)
+        _write(index_of(piece.rank), piece, destination)
     first = job.trace(parts[0].rank)
     return exported(
         "steps",
@@ -100,12 +103,12 @@ def _runs(trace: Trace, wanted: Wanted, split: Split) -> Iterator[tuple[str, Int
         yield (f"{name}_{phase}" if phase and (phases[run] == phase).all() else name), run
 
 
-def _write(trace: Trace, piece: _Piece, destination: Destination) -> None:
-    steps = np.zeros(len(trace.steps), np.bool_)
+def _write(index: RowIndex, piece: _Piece, destination: Destination) -> None:
+    steps = np.zeros(len(index.trace.steps), np.bool_)
     steps[piece.steps] = True
-    selection = select(trace, dataclasses.replace(piece.wanted, steps=steps, window=ALL_TIME))
+    selection = select(index, dataclasses.replace(piece.wanted, steps=steps, window=ALL_TIME))
     with output_file(destination, piece.path) as file:
-        write_trace(file, [trace.metadata], [selection])
+        write_trace(file, [index.trace.metadata], [selection])
 
 
 def _between_steps(trace: Trace) -> list[Notice]:

@@ -44,19 +44,24 @@ class Calls:
     def recompute_column(self, event: int) -> Row:
         return {"is_recompute": bool(recomputed(self.view)[event])} if self._splits_recompute else {}
 
+    def thread_column(self, event: int) -> Row:
+        trace, launch = self.view.trace, int(self.view.gpu.launch[event])
+        return {"thread_name": trace.metadata.threads[trace.host.thread[launch]].name if launch >= 0 else None}
+
     def kernel_columns(self) -> list[Row]:
         """For each row, its kernels with their statistics, longest first."""
         view, gpu = self.view, self.view.gpu.take(self.events)
         kernels = Groups.by(self.rows.of_row, gpu.name, gpu.stream)
         times = Statistics(kernels, view.durations[self.events] / 1000)
         found: list[list[Row]] = [[] for _ in range(len(self.rows))]
-        for kernel in np.argsort(-kernels.sum(view.durations[self.events]), kind="stable").tolist():
-            first = kernels.first[kernel]
-            if len(own := found[self.rows.of_row[first]]) < _KERNELS_LISTED:
+        order = np.argsort(-kernels.sum(view.durations[self.events]), kind="stable")
+        columns = (column[kernels.first[order]].tolist() for column in (self.rows.of_row, gpu.name, gpu.stream))
+        for kernel, row, title, stream in zip(order.tolist(), *columns, strict=True):
+            if len(own := found[row]) < _KERNELS_LISTED:
                 own.append(
                     {
-                        "name": shorten(view.trace.names[gpu.name[first]], _KERNEL_NAME_WIDTH),
-                        "stream": stream_label(view.trace, int(gpu.stream[first])),
+                        "name": shorten(view.trace.names[title], _KERNEL_NAME_WIDTH),
+                        "stream": stream_label(view.trace, stream),
                         "count": times.count[kernel],
                         **{f"{name}_duration_us": times.figure(kernel, of) for name, of in _KERNEL_FIGURES.items()},
                     }
@@ -73,7 +78,8 @@ def input_numbers(trace: Trace, blobs: Ints) -> Ints:
     """Equal where the inputs are, whatever else the blobs hold."""
     distinct, which = np.unique(blobs, return_inverse=True)
     numbers = Interner[str]()
-    return np.array([numbers[repr(inputs_of(trace.blob(blob)))] for blob in distinct.tolist()], np.int64)[which]
+    inputs = (repr(list(map(trace.blob(blob).get, INPUT_KEYS))) for blob in distinct.tolist())
+    return np.array([numbers[each] for each in inputs], np.int64)[which]
 
 
 def stream_label(trace: Trace, stream: int) -> int | str | None:
@@ -86,4 +92,6 @@ def _briefly(kernel: Row) -> Row:
 
 
 def _tuples(value: object) -> object:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    return tuple([_tuples(item) if isinstance(item, list) else item for item in value])

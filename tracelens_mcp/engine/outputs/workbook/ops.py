@@ -12,13 +12,14 @@ from tracelens_mcp.engine.analyses.top_ops import top_ops
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.outputs.workbook.calls import Calls, input_numbers, inputs_of
 from tracelens_mcp.engine.outputs.workbook.sheet import Row, Sheet, Subject, percentage, ranked
+from tracelens_mcp.engine.outputs.workbook.statistics import Statistics
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Ints, lookup
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
 
 _TIMELINE = ("computation", "exposed_comm", "exposed_memcpy", "busy", "idle", "total", "total_comm", "total_memcpy")
-_DIRECT = "total_direct_kernel_time"
+_DIRECT, _SUBTREE = "total_direct_kernel_time", "total_subtree_kernel_time"
 
 
 def op_sheets(subject: Subject) -> Iterator[Sheet]:
@@ -66,15 +67,15 @@ def _categories(view: View) -> list[Row]:
 def _ops(view: View) -> list[Row]:
     ops, categories = by_op(view), by_category(view)
     calls = Calls(view, np.arange(len(view)), [ops.of_event], owner_calls(view))
-    subtree_us, members = _subtree_us(calls), calls.rows.members()
+    subtree, members = _subtree_times(calls), calls.rows.members()
     rows = [
         {
             "name": ops.label(event),
             **calls.recompute_column(event),
             f"{_DIRECT}_sum": (direct_us := calls.times.figure(row, "sum") or 0.0),
-            "total_subtree_kernel_time_sum": subtree_us[row],
+            f"{_SUBTREE}_sum": (subtree_us := subtree.figure(row, "sum") or 0.0),
             f"{_DIRECT}_ms": _ms(direct_us),
-            "total_subtree_kernel_time_ms": _ms(subtree_us[row]),
+            f"{_SUBTREE}_ms": _ms(subtree_us),
             "Count": calls.times.count[row],
             "Categories": sorted(display_name(categories.labels[c]) for c in set(categories.of_event[members[row]])),
         }
@@ -83,18 +84,19 @@ def _ops(view: View) -> list[Row]:
     return ranked(rows, f"{_DIRECT}_sum")
 
 
-def _subtree_us(calls: Calls) -> list[float]:
-    """For each row, its own time and that of the ops nested in its calls."""
+def _subtree_times(calls: Calls) -> Statistics:
+    """Over calls, their own time and that of the ops nested in them."""
     view, layer = calls.view, calls.view.trace.layer(HostKind.OP)
+    owner = view.gpu.op[calls.call_event]
     nested_ns = np.zeros(len(view.trace.host), np.int64)
     op, durations = view.gpu.op, view.durations
     while len(op := layer.parent_of(op)):
         op, durations = op[op >= 0], durations[op >= 0]
         np.add.at(nested_ns, op, durations)
-    first = Groups.by(calls.rows.of_row, view.gpu.op).first
-    totals = calls.rows.sum(view.durations)
-    np.add.at(totals, calls.rows.of_row[first], lookup(nested_ns, view.gpu.op[first], 0))
-    return list((totals / 1000).tolist())
+    # An op in a captured graph has a call for each replay, and they share its nested time.
+    alike = Groups.by(calls.row_of_call.of_row, owner)
+    nested_us = lookup(nested_ns, owner, 0) / alike.sizes()[alike.of_row] / 1000
+    return Statistics(calls.row_of_call, calls.call_us + nested_us)
 
 
 def _by_arguments(view: View, events: Ints) -> Calls:
@@ -105,15 +107,17 @@ def _by_arguments(view: View, events: Ints) -> Calls:
 def _argument_rows(calls: Calls) -> list[Row]:
     view, kernels, categories = calls.view, calls.kernel_columns(), by_category(calls.view)
     main = calls.events[calls.rows.heaviest(categories.of_event[calls.events], view.durations[calls.events])]
-    blobs = lookup(view.trace.host.args, owner_rows(view))
+    blobs, subtree = lookup(view.trace.host.args, owner_rows(view)), _subtree_times(calls)
     return [
         {
             "name": by_op(view).label(event),
             "op category": display_name(categories.label(int(main[row]))),
             **calls.recompute_column(event),
+            **calls.thread_column(event),
             **inputs_of(view.trace.blob(int(blobs[event]))),
             "operation_count": calls.times.count[row],
             **calls.times.columns(row, _DIRECT),
+            **subtree.columns(row, _SUBTREE),
             "ex_UID": example_id(view, event),
             **kernels[row],
         }

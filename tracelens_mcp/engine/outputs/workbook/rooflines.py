@@ -15,27 +15,41 @@ from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.costs.operands import operands_of
 from tracelens_mcp.engine.costs.registry import depends_on_step
 from tracelens_mcp.engine.outputs.workbook.calls import INPUT_KEYS, Calls, inputs_of
+from tracelens_mcp.engine.outputs.workbook.parameters import parameters_of
 from tracelens_mcp.engine.outputs.workbook.sheet import MIB, Row, Sheet, Subject, ranked
 from tracelens_mcp.engine.outputs.workbook.statistics import SPREAD, Statistics
 from tracelens_mcp.engine.results.base import Page
+from tracelens_mcp.engine.trace.columns import lookup
 
 _TIME = "Kernel Time (µs)"
-_UNITS_CHECKED = Page(limit=200)  # for warnings; a row's prediction takes a millisecond
+_LONGEST = 200  # rows that get warnings and a prediction, which takes a millisecond
 # In the family sheets TraceLens names a column after how it was aggregated.
-_FIRSTS = ("GFLOPS", "Data Moved (MB)", "FLOPS/Byte", "Roofline Time (µs)", *INPUT_KEYS)
+_FIRSTS = (
+    "GFLOPS",
+    "Data Moved (MB)",
+    "FLOPS/Byte",
+    "Roofline Time (µs)",
+    "Roofline Bound",
+    "thread_name",
+    *INPUT_KEYS,
+)
 _FAMILY_NAMES = {
     **{name: f"{name}_first" for name in _FIRSTS},
     "operation_count": "name_count",
     "ex_UID": "UID_first",
     "kernel_details_summary": "kernel_details__summarize_kernel_stats",
 }
-_ATTENTION_NAMES = {"Hq": "H_Q", "Hkv": "H_KV", "Sq": "N_Q", "Sk": "N_KV", "dqk": "d_h_qk", "dv": "d_h_v"}
-_NOT_IN_FAMILIES = ("name", "perf_params", "has_perf_model")
+_HOST_TIMES = {
+    **{"total_duration_us": "sum", "mean_duration_us": "mean", "std_duration_us": "std"},
+    **{f"duration_us_{figure}": figure for figure in ("median", "min", "max")},
+}
+_NOT_IN_FAMILIES = {"name", "perf_params", "has_perf_model", *_HOST_TIMES}
+_FAMILIES = {"norm_fwd": "Normalization", "norm_bwd": "Normalization", "reduce": "Reduce_fwd"}
 
 
 def roofline_sheets(subject: Subject) -> Iterator[Sheet]:
     view = subject.view
-    subject.notices.extend(roofline(view, subject.arch, _UNITS_CHECKED).warnings)
+    subject.notices.extend(roofline(view, subject.arch, Page(limit=_LONGEST)).warnings)
     found = list(_rows(subject))
     total_us = int(view.durations.sum()) / 1000
     yield Sheet(
@@ -45,37 +59,38 @@ def roofline_sheets(subject: Subject) -> Iterator[Sheet]:
         "no compute kernels",
     )
     families: dict[str, list[Row]] = {}
-    for unit, row in found:
-        if unit.cost:
-            families.setdefault(_family(unit), []).append(_family_row(row))
+    for family, row in found:
+        if family:
+            families.setdefault(family, []).append(_family_row(row))
     for name, rows in families.items():
         yield Sheet(name, f"The roofline of each {name} shape.", ranked(rows, f"{_TIME}_sum", total_us))
     if not families:
         yield Sheet("GEMM and other rooflines", "", [], "no op has recorded shapes and a cost model")
 
 
-def _rows(subject: Subject) -> Iterator[tuple[Unit, Row]]:
+def _rows(subject: Subject) -> Iterator[tuple[str | None, Row]]:
+    """Each with its family, if it has a cost."""
     view, workload = subject.view, workload_of(subject.view)
     unit_of_event = workload.unit_of_event
     calls = Calls(view, np.flatnonzero(unit_of_event >= 0), [unit_of_event], costed_ops(view.trace).call[view.rows])
-    rates, kernels, members = _rates(subject, calls), calls.kernel_columns(), calls.rows.members()
+    rates, kernels, host = _rates(subject, calls), calls.kernel_columns(), _host_times(calls)
+    times_ns = calls.rows.sum(view.durations[calls.events]).tolist()
     for row, event in calls:
-        events = calls.events[members[row]]
-        unit = dataclasses.replace(
-            workload.units[unit_of_event[event]],
-            events=events,
-            count=calls.times.count[row],
-            time_ns=int(view.durations[events].sum()),
-        )
+        unit = workload.units[index := int(unit_of_event[event])]
+        if times_ns[row] != unit.time_ns:  # recomputed calls have a row of their own
+            unit = dataclasses.replace(unit, count=calls.times.count[row], time_ns=times_ns[row])
+        inputs, cost, family = inputs_of(unit.call.args if unit.call else {}), unit.cost, _family(unit)
         yield (
-            unit,
+            family if cost else None,
             {
                 "name": unit.name,
                 "op category": display_name(unit.category),
                 **calls.recompute_column(event),
-                **inputs_of(unit.call.args if unit.call else {}),
+                **calls.thread_column(event),
+                **inputs,
                 "operation_count": unit.count,
-                **_work(subject, unit),
+                **{column: host.figure(row, figure) for column, figure in _HOST_TIMES.items()},
+                **_work(subject, unit, predicted=index < _LONGEST),
                 **calls.times.columns(row, _TIME),
                 **{
                     key: value for stem, each in rates.items() for key, value in each.columns(row, stem, SPREAD).items()
@@ -84,24 +99,33 @@ def _rows(subject: Subject) -> Iterator[tuple[Unit, Row]]:
                 "ex_module": by_module(view).label(event) if view.gpu.module[event] >= 0 else None,
                 "ex_source": by_source(view).label(event) if view.gpu.source[event] >= 0 else None,
                 **kernels[row],
-                "perf_params": dict(unit.cost.parameters) if unit.cost else None,
-                "assumptions": " ".join(unit.cost.assumptions) if unit.cost else None,
-                "has_perf_model": unit.cost is not None,
+                "perf_params": parameters_of(unit.name, family, cost, inputs) if cost else None,
+                "assumptions": cost.unrated or " ".join(cost.assumptions) if cost else None,
+                "has_perf_model": cost is not None,
             },
         )
 
 
-def _work(subject: Subject, unit: Unit) -> Row:
+def _work(subject: Subject, unit: Unit, *, predicted: bool) -> Row:
     """Those in lower case are the `roofline` tool's, over the time of all calls."""
-    own, limit = roofline_row(subject.view, unit, subject.arch), limit_of(unit.cost, subject.arch)
+    own, limit = roofline_row(subject.view, unit, subject.arch, predicted=predicted), limit_of(unit.cost, subject.arch)
     return {
         "GFLOPS": None if own.flops is None else own.flops / 1e9,
         "Data Moved (MB)": None if own.bytes is None else own.bytes / MIB,
         "FLOPS/Byte": own.intensity,
         "Compute Spec": own.math,
         "Roofline Time (µs)": round(limit.time_ns / 1000, 6) if limit else None,
+        "Roofline Bound": f"{limit.bound.upper()}_BOUND" if limit else None,
         **own.model_dump(include={"bound", "efficiency_pct", "ceiling", "pct_of_peak", "predicted_us", "model"}),
     }
+
+
+def _host_times(calls: Calls) -> Statistics:
+    """Of the ops themselves. One that was replayed from a graph took none."""
+    view, host = calls.view, calls.view.trace.host
+    op = costed_ops(view.trace).op[view.rows[calls.call_event]]
+    time_us = (lookup(host.end, op) - lookup(host.start, op)) / 1000
+    return Statistics(calls.row_of_call, np.where(lookup(host.captured, op, True), np.nan, time_us))
 
 
 def _rates(subject: Subject, calls: Calls) -> dict[str, Statistics]:
@@ -124,8 +148,8 @@ def _family(unit: Unit) -> str:
     if unit.category == "elementwise":
         tensors = operands_of(unit.call.args).tensors if unit.call else []
         return "BinaryElementwise" if len(tensors) > 1 and unit.name != "aten::copy_" else "UnaryElementwise"
-    if unit.category.startswith("norm_"):
-        return "Normalization"
+    if unit.category in _FAMILIES:
+        return _FAMILIES[unit.category]
     # A user's cost model may name its category, and this becomes the name of a sheet and a file.
     return re.sub(r"\W", "_", display_name(unit.category), flags=re.ASCII)[:28]
 
@@ -133,6 +157,6 @@ def _family(unit: Unit) -> str:
 def _family_row(row: Row) -> Row:
     return {
         "name": row["name"],
-        **{f"param: {_ATTENTION_NAMES.get(key, key)}": value for key, value in row["perf_params"].items()},
+        **{f"param: {key}": value for key, value in row["perf_params"].items()},
         **{_FAMILY_NAMES.get(key, key): value for key, value in row.items() if key not in _NOT_IN_FAMILIES},
     }

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any
 
 from tracelens_mcp.engine.analyses.compare.pair import Pair
@@ -33,10 +34,10 @@ class Sheet:
     rows: Sequence[Row]
     why_empty: str = "no GPU work"
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """Rows need not have the same keys."""
-        return list(dict.fromkeys(key for row in self.rows for key in row))
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
 
 
 def rows_of(models: Iterable[Model]) -> list[Row]:

@@ -1,6 +1,7 @@
 """The statistics that TraceLens gives for a set of times, for all sets at once."""
 
 from collections.abc import Sequence
+from math import isnan
 
 import numpy as np
 
@@ -32,11 +33,11 @@ class Statistics:
             "max": ordered[first + count - 1],
         }
         self.count: list[int] = count.tolist()
-        self._figures = {name: np.where(count > 0, each, np.nan).round(_DIGITS) for name, each in figures.items()}
+        known = {name: np.where(count > 0, each, np.nan).round(_DIGITS).tolist() for name, each in figures.items()}
+        self._figures = {name: [None if isnan(value) else value for value in each] for name, each in known.items()}
 
     def figure(self, group: int, name: str) -> float | None:
-        value = float(self._figures[name][group])
-        return None if np.isnan(value) else value
+        return self._figures[name][group]
 
     def columns(self, group: int, stem: str, names: Sequence[str] = (*SPREAD, "sum")) -> Row:
-        return {f"{stem}_{name}": self.figure(group, name) for name in names}
+        return {f"{stem}_{name}": self._figures[name][group] for name in names}
