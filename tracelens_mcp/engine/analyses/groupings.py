@@ -15,9 +15,9 @@ from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
 _HOW_TO_RECORD = {
-    "shape": "record_shapes=True",
-    "module": "with_stack=True",
-    "source": "with_stack=True",
+    "shape": "torch.profiler and record_shapes=True",
+    "module": "torch.profiler and with_stack=True",
+    "source": "torch.profiler and with_stack=True",
     "annotation": "record_function, NVTX or ROCTx ranges",
 }
 

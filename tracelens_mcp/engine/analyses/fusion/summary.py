@@ -88,5 +88,5 @@ def _notices(view: View, candidates: list[Candidate]) -> list[Notice]:
     if any(not op.operands for candidate in candidates for op in candidate.ops):
         messages.append("Without shapes, ops are matched by name and savings are null. Record with record_shapes=True.")
     if candidates and not any(candidate.match.place.known for candidate in candidates):
-        messages.append("To see modules and source lines, record with with_stack=True.")
+        messages.append("To see modules and source lines, record with torch.profiler and with_stack=True.")
     return [Notice("not_recorded", message) for message in messages]
