@@ -19,6 +19,15 @@ _SGLANG_PHASES: dict[str, Phase] = {
     "EXTEND": "prefill",
     "MIXED": "mixed",
 }
+_HOW_TO_MARK = {
+    "pytorch": "Record with a profiler schedule and prof.step(), or with vLLM's or SGLang's profiler.",
+    "xplane": "Wrap each in jax.profiler.StepTraceAnnotation, with its step_num.",
+}
+
+
+def no_steps_message(trace_format: str) -> str:
+    by_range = "Wrap each in an NVTX or ROCTx range named ProfilerStep#N, with its number as N."
+    return f"This trace marks no steps. {_HOW_TO_MARK.get(trace_format, by_range)}"
 
 
 @dataclass(frozen=True)

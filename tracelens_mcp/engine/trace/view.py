@@ -13,6 +13,7 @@ from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import runs, shorten
 from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.step_names import no_steps_message
 from tracelens_mcp.engine.trace.steps import steady_steps
 from tracelens_mcp.engine.trace.tables import Device, GpuKind
 from tracelens_mcp.engine.trace.trace import Trace
@@ -160,7 +161,7 @@ def _named_steps(trace: Trace, step: int | str, device: int | None) -> Mask:
     if not len(numbers):
         raise TraceLensError(
             "bad_argument",
-            "This trace marks no steps. Use start_us and end_us, or record with a profiler schedule and prof.step().",
+            f"{no_steps_message(trace.metadata.format)} Or use start_us and end_us.",
         )
     if text == "steady":
         return steady_steps(trace.recording, device)

@@ -1,11 +1,13 @@
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.writers.nsight import global_id, insert, write_sqlite
 from benchmarks.writers.run import T0, Call, Run
 from tests.engine.readers.loaded import SMALL_RUN, notice_codes, read_one, rows
+from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.trace.columns import NONE
 from tracelens_mcp.engine.trace.tables import GpuKind, HostKind, SyncKind
 
@@ -101,3 +103,12 @@ def test_kernels_are_named_as_other_profilers_name_them(tmp_path):
     kernels = [(T0 + at, T0 + at + 1, 0, 7, at, PROCESS, *ids) for at, ids in enumerate([(0, 1), (2, 3), (None, 3)])]
     insert(path, "CUPTI_ACTIVITY_KIND_KERNEL", f"{COMMON} mangledName demangledName", kernels)
     assert rows(read_one(path), "gpu", "name") == ["void f<4>(float*)", "g(int)", "g(int)"]
+
+
+def test_ranges_named_as_the_error_advises_mark_steps(ask, export, tmp_path):
+    with pytest.raises(TraceLensError, match="NVTX or ROCTx range named ProfilerStep#N"):
+        ask("steps", trace=export)
+    (folder := tmp_path / "marked").mkdir()
+    marked = write_sqlite(folder, replace(SMALL_RUN, markers=[Call("ProfilerStep#4", T0, T0 + 10**6, 0)]))
+
+    assert [(row.step, row.host_us) for row in ask("steps", trace=marked).result.rows] == [(4, 1000)]

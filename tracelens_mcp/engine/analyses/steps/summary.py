@@ -23,6 +23,7 @@ from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.steps import SteadyState, StepRow, Steps
 from tracelens_mcp.engine.text import duration, percent, runs, shorten
 from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.step_names import no_steps_message
 from tracelens_mcp.engine.trace.view import View
 
 OUTLIERS_NAMED = 20
@@ -35,8 +36,7 @@ def steps(view: View, arch: Arch | None = None, page: Page = ALL_ROWS, *, across
     if not len(view.trace.steps):
         raise TraceLensError(
             "not_available",
-            "This trace marks no steps. Record with torch.profiler, a schedule and prof.step(), or with vLLM's or "
-            "SGLang's profiler. top_ops with by=annotation gives the time under other ranges.",
+            f"{no_steps_message(view.trace.metadata.format)} top_ops with by=annotation gives the time under ranges.",
         )
     arch, notices = arch_for(view, arch)
     chosen, work = steps_in_scope(view), step_work(whole_device(view))

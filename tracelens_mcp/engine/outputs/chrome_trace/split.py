@@ -27,6 +27,7 @@ from tracelens_mcp.engine.results.export import Detail, Export, Split
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.engine.text import duration, plural
 from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.step_names import no_steps_message
 from tracelens_mcp.engine.trace.trace import Trace
 
 _PIECES = {"step": "step", "phase": "run of steps in one phase", "window": "run of steps"}
@@ -57,8 +58,7 @@ def split_steps(
     if not all(part.summary.step_count for part in parts):
         raise TraceLensError(
             "not_available",
-            "This trace marks no steps. Record with a profiler schedule and prof.step(), "
-            "or cut it with format=perfetto, start_us and end_us.",
+            f"{no_steps_message(parts[0].summary.metadata.format)} Or use format=perfetto, start_us and end_us.",
         )
     pieces = []
     for trace, wanted in wanted_of_each(job, metadata_of(parts), scope, detail or "stacks"):
