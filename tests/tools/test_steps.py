@@ -109,13 +109,18 @@ def test_token_rates_leave_out_the_wait_behind_earlier_work(steps):
     assert result.steady.tokens_per_s == pytest.approx(20_000, rel=0.01)
 
 
-def test_a_step_that_waits_for_unrecorded_work_is_warned_about(steps):
-    b = TraceBuilder()
-    with b.step(0):
-        b.kernel("k", 10)
-        b.api_call("StreamSynchronize", 50_010)
-        b.kernel("k", 10)
-    assert "50.00 ms" in {notice.code: notice.message for notice in steps(b).warnings}["unrecorded_work"]
+@pytest.mark.parametrize(("waiting", "code", "step_us"), [(0, "earlier_work", 20), (1, "unrecorded_work", 50_020)])
+def test_unrecorded_work_is_earlier_work_only_in_the_first_step(steps, waiting, code, step_us):
+    b = TraceBuilder(launch_us=0)
+    for step in range(2):
+        with b.annotation("execute_context_0(0)_generation_10(10)"):
+            b.kernel("k", 10)
+            b.api_call("StreamSynchronize", 50_010 if step == waiting else 10)
+            b.kernel("k", 10)
+            b.stream_synchronize()
+    result = steps(b)
+    assert "50.00 ms" in {notice.code: notice.message for notice in result.warnings}[code]
+    assert result.rows[waiting].amortised_token_us == pytest.approx(step_us / 10)
 
 
 def test_the_spread_names_the_slowest_rank(ask, tmp_path):

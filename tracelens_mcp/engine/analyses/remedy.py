@@ -27,4 +27,4 @@ class Remedy:
     dropped_syncs: Ints = field(default_factory=no_events)
     """Host rows of API calls that no longer wait for the GPU."""
     claim_ns: float | None = None
-    """The most that it saves. A host that no longer waits can also hide time that other findings claim."""
+    """The most that it saves. A fix of the host can also close idle time that its finding does not claim."""

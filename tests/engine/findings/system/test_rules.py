@@ -356,3 +356,20 @@ def test_a_host_that_is_mostly_ahead_is_not_told_to_raise_the_batch_size(examine
     for _ in range(190):
         b.kernel("k", 100)
     assert "late for only 9 of 200" in examine(b)[0]["host_bound"].finding.action
+
+
+def test_graphing_decode_steps_saves_no_more_end_to_end_than_it_claims(examine):
+    b = TraceBuilder()
+    for _ in range(4):
+        with b.annotation("execute_context_0(0)_generation_8(8)"):
+            for _ in range(50):
+                b.work(35)
+                b.kernel("k", 30)
+    ranked = examine(b)[0]["decode_outside_graph"]  # a host ten times as fast would close every gap
+    assert figures(ranked) == (4 * 49 * 10, 0.9 * 4 * 49 * 10, 0.9 * 4 * 49 * 10)
+
+
+def test_ranks_whose_collectives_cannot_be_paired_do_not_tell_waiting_from_transfer(corpus, workspace):
+    ranking = rank_findings(workspace.open(corpus / "multirank" / "partial_2_of_128"), Scope())
+    [found] = [each for each in ranking.findings if each.finding.kind == "exposed_communication"]
+    assert "cannot be told from transfer" in found.caveat

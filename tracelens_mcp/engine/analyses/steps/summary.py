@@ -23,6 +23,8 @@ from tracelens_mcp.engine.results.base import ALL_ROWS, Page
 from tracelens_mcp.engine.results.steps import SteadyState, StepRow, Steps
 from tracelens_mcp.engine.text import duration, percent, runs, shorten
 from tracelens_mcp.engine.trace.columns import Ints
+from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.step_names import no_steps_message
 from tracelens_mcp.engine.trace.view import View
 
@@ -121,12 +123,25 @@ def _steady_state(view: View, steady: Ints, arch: Arch | None) -> SteadyState | 
 
 def _backlog_ns(view: View, chosen: Ints) -> int:
     """Time that the steps spent behind earlier work, whose tokens and FLOPs the trace does not count."""
-    return int(behind_earlier_work(view).overlap(times_of(view).start[chosen], times_of(view).end[chosen]).sum())
+    return int(_backlog(view).overlap(times_of(view).start[chosen], times_of(view).end[chosen]).sum())
+
+
+@memoised
+def _backlog(view: View) -> Intervals:
+    """Unrecorded work in the first step is earlier work too. Later, or with records dropped, it may be a step's own."""
+    behind, times = behind_earlier_work(view), times_of(view)
+    if not times.events.any() or any(notice.code == "missing_gpu_records" for notice in view.notices):
+        return behind
+    return behind | (_unrecorded(view) & Intervals.between(0, int(times.end[np.argmax(times.events > 0)])))
+
+
+def _unrecorded(view: View) -> Intervals:
+    return idle_by_cause(whole_device(view)).get("unrecorded_work", Intervals.between(0, 0))
 
 
 def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
     start, end = times_of(view).start[chosen], times_of(view).end[chosen]
-    behind = behind_earlier_work(view).overlap(start, end)
+    behind = _backlog(view).overlap(start, end)
     if not (delayed := behind > BACKLOG_SHARE * (end - start)).any():
         return []
     message = (
@@ -138,16 +153,14 @@ def _backlog_notices(view: View, chosen: Ints) -> list[Notice]:
 
 
 def _unrecorded_notices(view: View, chosen: Ints) -> list[Notice]:
-    if (unrecorded := idle_by_cause(whole_device(view)).get("unrecorded_work")) is None:
-        return []
     start, end = times_of(view).start[chosen], times_of(view).end[chosen]
-    waits = unrecorded.overlap(start, end)
+    waits = (_unrecorded(view) - _backlog(view)).overlap(start, end)
     if not (delayed := waits > BACKLOG_SHARE * (end - start)).any():
         return []
     message = (
         f"Step {shorten(runs(view.trace.steps.number[chosen[delayed]].tolist()))} includes "
-        f"{duration(int(waits[delayed].sum()) / 1000)} of waiting for GPU work that the trace does not hold, so its "
-        "utilisation and token rates are too low. See busy_us, and synchronise before recording starts."
+        f"{duration(int(waits[delayed].sum()) / 1000)} of GPU work that the trace does not hold. Its FLOPs are not "
+        "counted, so utilisation is too low; so are token rates, if that work was not the step's own."
     )
     return [Notice("unrecorded_work", message)]
 

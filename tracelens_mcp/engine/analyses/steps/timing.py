@@ -90,10 +90,8 @@ def outside_span(view: View) -> tuple[Intervals, int]:
 def behind_earlier_work(view: View) -> Intervals:
     """When the GPU was still on work from before the recording: early events, or none while the first launch waited."""
     gpu, whole = view.trace.gpu, whole_device(view)
-    early = gpu.early & (gpu.device == view.device_id)
-    behind = Intervals.between(0, int(gpu.end[early].max(initial=0)))  # they were queued, so ran back to back
+    until = int(gpu.end[gpu.early & (gpu.device == view.device_id)].max(initial=0))
     if len(whole) and (launch := int(whole.gpu.launch[0])) >= 0:
-        queued = Intervals.between(int(view.trace.host.end[launch]), int(whole.gpu.start[0]))
-        if queued.total >= QUEUED_NS:
-            behind |= queued
-    return behind
+        began = int(whole.gpu.start[0])
+        until = max(until, began) if began - view.trace.host.end[launch] >= QUEUED_NS else until
+    return Intervals.between(0, until)  # that work was queued already, so it ran from the start without a pause

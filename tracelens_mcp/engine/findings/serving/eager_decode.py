@@ -80,7 +80,7 @@ def _finding(case: Case, steps: Served, chosen: Mask, idle: Intervals, how: str,
         reasoning="A decode kernel lasts a few microseconds, less than Python takes to launch the next one.",
         resolution="A full graph queues the whole step with one call. In a new trace, launches with view=api should "
         "show one graph launch for each decode step.",
-        remedy=Remedy(host=host, host_factor=1 - GRAPHED_SHARE),
+        remedy=Remedy(host=host, host_factor=1 - GRAPHED_SHARE, claim_ns=GRAPHED_SHARE * idle.total),
         idle=idle,
         caveat=overhead_caveat(case),
     )

@@ -26,6 +26,10 @@ _ACTIONS = {
 }
 _UNNAMED = "unnamed communication"
 _SYNC_LESS = "Sync less often (gradient accumulation under no_sync)"
+_WAITS_UNKNOWN = (
+    "From one rank, or ranks whose collectives are not paired, waiting for a slower rank cannot be told from transfer. "
+    "Analyse all ranks together."
+)
 _UNFED = (
     "The next kernel is mostly launched only after it has ended, so nothing is queued that could hide it. "
     "Let the host run ahead first: idle_gaps says what holds it up."
@@ -75,10 +79,12 @@ def exposed_communication(case: Case) -> Iterator[Finding]:
         "exposed_comm_us.",
         remedy=shorter_events(case, events, saving.mid_us) if saving else None,
         events=events,
-        caveat=None
-        if case.whole_job
-        else "From one rank, waiting for a slower rank cannot be told from transfer. Analyse all ranks together.",
+        caveat=None if _waits_are_known(case) else _WAITS_UNKNOWN,
     )
+
+
+def _waits_are_known(case: Case) -> bool:
+    return case.whole_job and not any(notice.code in ("unpaired", "pairing_rejected") for notice in case.notices)
 
 
 def _described(case: Case, events: Ints) -> tuple[NDArray[np.str_], int | None]:
