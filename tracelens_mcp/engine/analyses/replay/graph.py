@@ -10,6 +10,7 @@ trace's usual one, which leaves them their slack.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from tracelens_mcp.engine.analyses.replay.launch_queue import LaunchQueue, launc
 from tracelens_mcp.engine.analyses.replay.program import Program
 from tracelens_mcp.engine.analyses.replay.stream_edges import StreamEdges, stream_edges
 from tracelens_mcp.engine.trace.arrays import Groups
-from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, Table, column, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
@@ -29,8 +30,8 @@ class Nodes(Table):
     lane: Ints = column(np.int64)  # the host's lanes have the lowest numbers
     slot: Ints = column(np.int64)  # NONE for an anchor
     source: Ints = column(np.int64)
-    lag: Ints = column(np.int64, absent=0)
-    gap: Ints = column(np.int64, absent=0)  # of an anchor: its time
+    lag: Floats = column(np.float64, absent=0)  # minus infinity where there is no source
+    gap: Floats = column(np.float64, absent=0)  # of an anchor: its time
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +44,17 @@ class Graph:
     """When the host waited rather than worked."""
     worked: Ints
     """For each point, its time on a clock that stops while the host is blocked."""
-    work: Ints
+    work: Floats
     """For each point, the part of its gap that is host work. The rest is a wait for something not in scope."""
     nodes: Nodes
     """By lane, then in order."""
     event_node: Ints
     point_node: Ints
+
+    @cached_property
+    def overlapping(self) -> Ints:
+        """The events that began before the one ahead of them on their stream had ended."""
+        return np.flatnonzero(self.nodes.gap[self.event_node] < 0)
 
 
 @memoised
@@ -78,9 +84,9 @@ def graph_of(view: View) -> Graph:
     place = np.empty(len(nodes), np.int64)
     place[order] = np.arange(len(nodes))
     nodes = nodes.take(order)
-    nodes = nodes.replace(source=lookup(place, nodes.source))
+    nodes = nodes.replace(source=lookup(place, nodes.source), lag=np.where(nodes.source >= 0, nodes.lag, -np.inf))
     event_node, point_node = place[: len(view)], place[len(view) : len(view) + len(points)]
-    return Graph(program, queue, edges, points, blocked, worked, work, nodes, event_node, point_node)
+    return Graph(program, queue, edges, points, blocked, worked, work.astype(np.float64), nodes, event_node, point_node)
 
 
 def _gpu_nodes(program: Program, edges: StreamEdges, points: HostPoints, lane: Ints) -> tuple[Nodes, Nodes]:

@@ -26,7 +26,7 @@ class Segments:
 
     def __init__(self, nodes: Nodes, drains: Ints) -> None:
         self._order = np.argsort(nodes.slot, kind="stable")
-        place = np.empty(len(nodes), np.int64)
+        self._place = place = np.empty(len(nodes), np.int64)
         place[self._order] = np.arange(len(nodes))
         self._before, self._source = place[self._order - 1], place[np.maximum(nodes.source, 0)[self._order]]
 
@@ -39,6 +39,8 @@ class Segments:
         """How many are settled one by one in any case."""
         self._segments = list(zip(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()), abreast, strict=True))
         self._cell = self._lay_out(bounds[:-1][abreast], np.diff(bounds)[abreast])
+        self._own, self._since_cut = np.empty(len(nodes)), np.empty(len(nodes) + EARLIER + 1)
+        self._since_cut[[CUT, EARLIER]] = 0, -np.inf
 
     def _lay_out(self, starts: Ints, sizes: Ints) -> Ints:
         """Row N holds the Nth node of each segment. Returns each node's cell."""
@@ -57,14 +59,13 @@ class Segments:
 
     def settle(self, lead: Floats) -> None:
         """For one scenario."""
-        own, since_cut = lead.take(self._order), np.empty(len(lead) + EARLIER + 1)
-        since_cut[[CUT, EARLIER]] = 0, -np.inf
+        own, since_cut = lead.take(self._order, out=self._own, mode="clip"), self._since_cut  # "clip" does not buffer
         for cells, nodes, before, source in self._rows:
             np.maximum(since_cut.take(before), since_cut.take(source) + own.take(nodes), out=since_cut[cells])
         for segment, abreast in self._segments:
             if not (abreast and self._joined(segment, own, since_cut.take(self._cell[segment]))):
                 self._one_by_one(segment, own)
-        lead[self._order] = own
+        own.take(self._place, out=lead, mode="clip")
 
     def _joined(self, segment: slice, own: Floats, since_cut: Floats) -> bool:
         """Moves it to its cut's time and applies every edge, until none delays a node. False if that takes long."""

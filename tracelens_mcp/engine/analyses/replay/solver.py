@@ -89,7 +89,7 @@ def _until_last_launch(graph: Graph) -> list[slice]:
     return list(map(slice, np.searchsorted(points.run, runs), stops))
 
 
-def _sum_by_run(of_point: Floats | Ints, runs: list[slice]) -> Floats:
+def _sum_by_run(of_point: Floats, runs: list[slice]) -> Floats:
     return np.array([of_point[run].sum() for run in runs], np.float64)
 
 

@@ -17,7 +17,6 @@ class Weights:
 
     gap: Floats
     lag: Floats
-    """Minus infinity where a node has no source."""
     duration: Floats
     work: Floats
     """Host work ahead of each point."""
@@ -31,21 +30,21 @@ def weights_of(graph: Graph, remedies: Sequence[Remedy]) -> Weights:
     duration = np.zeros(len(nodes))
     duration[graph.event_node] = program.view.durations * factor
 
-    gap = nodes.gap.astype(np.float64)
+    gap = nodes.gap.copy()
     # Where events overlap on one stream, the second starts at the same fraction of the first.
-    overlapping = np.flatnonzero(nodes.gap[graph.event_node] < 0)
-    gap[graph.event_node[overlapping]] *= factor[program.previous[overlapping]]
+    gap[graph.event_node[graph.overlapping]] *= factor[program.previous[graph.overlapping]]
     removed = graph.event_node[np.concatenate([no_events(), *(each.events for each in remedies if each.unlaunched)])]
     gap[removed] -= np.clip(gap[removed], 0, program.gap)
 
     work = _host_work(graph, [(each.host, each.host_factor) for each in remedies if each.host])
     if work is not None:
         gap[graph.point_node] += work - graph.work
-    work = graph.work.astype(np.float64) if work is None else work
+    work = graph.work if work is None else work
 
-    lag = np.where(nodes.source >= 0, nodes.lag, -np.inf)
+    lag = nodes.lag
     if dropped := [remedy.dropped_syncs for remedy in remedies if len(remedy.dropped_syncs)]:
         points = np.isin(graph.points.sync, np.concatenate(dropped))
+        lag = lag.copy()
         lag[graph.point_node[points]] = -np.inf
         gap[graph.point_node[points]] = work[points]
     return Weights(gap, lag, duration, work)
