@@ -46,7 +46,8 @@ class Destination:
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 yield partial
-                if (digest := _digest(partial)) not in self._ledger(target):
+                digest = _digest(partial)
+                if not target.exists() or digest not in self._ledger(target):  # a new file needs no search
                     with self._ledger_path(target).open("a", encoding="ascii") as ledger:
                         ledger.write(digest + "\n")
                 partial.replace(target)

@@ -38,9 +38,9 @@ def test_no_window_or_a_wide_one_is_the_whole_context_whatever_the_times_suggest
         {"context": STEP, "kernels": ("fmhaSm100aKernel_H64PagedKvSlidingOrChunkedCausalP16",)},
     ],
 )
-def test_a_window_of_unknown_size_gives_a_floor_that_is_not_rated(sign):
+def test_a_window_of_unknown_size_gives_an_upper_bound_that_is_not_rated(sign):
     found = cost(*VLLM, **sign)
-    assert (found.flops, found.bytes) == (4 * 8 * 64 * 12, 2 * 128 * 12 * (8 + 2))
+    assert (found.flops, found.bytes) == work(*VLLM, context=STEP)
     assert "sliding window" in found.unrated
 
 

@@ -20,8 +20,8 @@ _WINDOW_KERNEL = re.compile(r"SlidingOrChunked|Sliding_?Window", re.I)
 _FULL_CONTEXT = "No sliding window shows in these calls: they are taken to attend to the whole context."
 _EVEN_CONTEXTS = "The window is set against the requests' mean context; with uneven contexts the work is less."
 _UNKNOWN_WINDOW = (
-    "these layers attend to a sliding window whose size is not recorded, so their FLOPs and bytes are only a floor: "
-    "those of each token attending to itself."
+    "these layers attend to a sliding window whose size is not recorded, so their FLOPs and bytes, and any total "
+    "with them, are upper bounds: those of the whole context."
 )
 _FA3_OPS = ("_vllm_fa3_C::fwd", "sgl_kernel::fwd")
 _FA3_LATENT_QUERY = 5
@@ -60,7 +60,7 @@ def paged_attention(call: OpCall, operands: Operands) -> Cost | None:
     (hq, dqk), (hkv, dk), dv = q.dims[1:], k.dims[-2:], v.dims[-1]
     left = _recorded_window(operands)
     unknown = left is None and (call.context.get("windowed") or any(map(_WINDOW_KERNEL.search, call.kernels)))
-    window = 1 if unknown else left + 1 if left is not None and left >= 0 else None
+    window = left + 1 if left is not None and left >= 0 else None
     tokens, context_tokens, pairs = _work(call.context, window)
     if dk != dqk or tokens > q.dims[0] or (call.name.endswith("fwd") and len(k.dims) != 4):
         raise UnreadableError  # not this step's attention over the cache: an image encoder's, or a draft model's
@@ -73,7 +73,7 @@ def paged_attention(call: OpCall, operands: Operands) -> Cost | None:
     read, written = bytes_of(tokens * hq * (dqk + latent), q.type) + cache, bytes_of(tokens * hq * dv, out_dtype)
     parameters = {
         **{"tokens": tokens, "context_tokens": context_tokens, "Hq": hq, "Hkv": hkv, "dqk": dqk + latent, "dv": dv},
-        **{"window": None if unknown else window, "dtype": q.dtype, "cache_dtype": cache_dtype, "cache_bytes": cache},
+        **{"window": window, "dtype": q.dtype, "cache_dtype": cache_dtype, "cache_bytes": cache},
         **{"input_bytes": read, "output_bytes": written},
     }
     assumptions = () if unknown else (_EVEN_CONTEXTS,) if window else (_FULL_CONTEXT,) if left is None else ()

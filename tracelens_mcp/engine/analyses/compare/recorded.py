@@ -222,7 +222,7 @@ def leaves_of(view: View) -> tuple[list[Leaf], Ints]:
 
 
 def _share_of_cost(unit: Unit | None, time_ns: int) -> tuple[int | None, int | None, str | None]:
-    if unit is None or unit.cost is None or not unit.time_ns:
+    if unit is None or unit.cost is None or unit.cost.unrated or not unit.time_ns:
         return None, None, None
     calls, flops = unit.count * time_ns / unit.time_ns, unit.cost.flops
     return None if flops is None else round(flops * calls), round(unit.cost.bytes * calls), unit.cost.math

@@ -50,6 +50,8 @@ def step_work(view: View) -> StepWork:
     flops, modelled, by_math = np.zeros(len(view)), np.zeros(len(view), np.bool_), Counter[str]()
     calls = costed_ops(view.trace).call[view.rows]
     for unit in workload_of(view).units:
+        if unit.cost and unit.cost.unrated and _varies(unit):
+            continue  # under a sliding window of unknown size, the FLOPs are only an upper bound
         modelled[unit.events] = unit.cost is not None
         if unit.cost and unit.cost.flops and unit.cost.math and unit.cost.math.startswith("matrix"):
             firsts = unit.events[np.unique(calls[unit.events], return_index=True)[1]]
