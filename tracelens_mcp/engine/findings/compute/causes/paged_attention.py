@@ -38,5 +38,7 @@ CAUSES: tuple[Diagnose, ...] = (reading_the_cache, long_prefill)
 
 def _other_backends(work: Work) -> str:
     known = ("AITER", "Triton") if work.vendor == "amd" else ("FlashInfer", "FlashAttention", "Triton")
-    backends = ", ".join(backend for backend in known if backend != work.library)
-    return f"compare {function_name(work.kernel)} with the server's other attention backends ({backends})"
+    in_use = f"{work.library} {work.source}".lower()  # AITER has Triton kernels, which only their caller tells
+    others = ", ".join(backend for backend in known if backend.lower() not in in_use)
+    listed = f" ({others})" if others else ""
+    return f"compare {function_name(work.kernel)} with the server's other attention backends{listed}"
