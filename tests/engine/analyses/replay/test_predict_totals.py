@@ -332,9 +332,9 @@ def test_segments_side_by_side_give_the_times_that_stretches_do(view_of, monkeyp
     scenarios = [[], [scaled(view, "gemm", 0.2)], [scaled(view, "side", 6)], [Remedy(host=ALWAYS, host_factor=0)]]
     scenarios += [[Remedy(dropped_syncs=syncs)], [Remedy(dropped_syncs=syncs[::3])]]
     monkeypatch.setattr(solver, "NODES_PER_STRETCH", 0)
+    monkeypatch.setattr(solver, "BATCH_CELLS", 4 * len(graph_of(view).nodes))  # a full batch, then a part of one
     by_stretch = [replay.times for replay in solver.replays(graph_of(view), scenarios)]
     monkeypatch.setattr(solver, "NODES_PER_STRETCH", 10**6)
-    monkeypatch.setattr(solver, "BATCH_CELLS", 1)
     by_segment = [replay.times for replay in solver.replays(graph_of(view), scenarios)]
     np.testing.assert_allclose(by_segment, by_stretch, rtol=0, atol=1e-3)
 

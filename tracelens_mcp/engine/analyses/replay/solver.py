@@ -41,19 +41,18 @@ def replays(graph: Graph, scenarios: Sequence[Sequence[Remedy]]) -> Iterator[Rep
     source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
     counted = _until_last_launch(graph)
     measured_work = _sum_by_run(graph.work, counted)
-    size = max(BATCH_CELLS // len(nodes), 1)
-    settle = _settler(graph, nodes, min(size, len(scenarios)))
+    settle, size = _settler(graph, nodes, max(min(BATCH_CELLS // len(nodes), len(scenarios)), 1))
+    summed, lead = np.empty((2, size, len(nodes)))  # reused, since touching new memory costs as much as the arithmetic
     for batch in (scenarios[first : first + size] for first in range(0, len(scenarios), size)):
-        summed, lead = np.empty((2, len(batch), len(nodes)))
         work = []
         for row, remedies in enumerate(batch):
             check_cancelled()
             weights = weights_of(graph, remedies)
             _leads(weights, source, anchors, summed[row], lead[row])
             work.append(_sum_by_run(weights.work, counted))
-        settle(lead)
-        for times, host_work, remedies in zip(np.add(lead, summed, out=lead), work, batch, strict=True):
-            yield _outcome(graph, times, host_work, measured_work, most_saved_ns(graph, remedies))
+        settle(lead[: len(batch)])
+        for row, remedies in enumerate(batch):
+            yield _outcome(graph, lead[row] + summed[row], work[row], measured_work, most_saved_ns(graph, remedies))
 
 
 def _leads(weights: Weights, source: Ints, anchors: Ints, summed: Floats, lead: Floats) -> None:
@@ -116,8 +115,11 @@ def _stretches(graph: Graph, nodes: Nodes) -> tuple[Ints, Ints]:
     return starts[order], stops[order]
 
 
-def _settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floats], None]:
-    """The quicker way to turn each node's lead over its source into its lead over its lane's summed delays."""
+def _settler(graph: Graph, nodes: Nodes, scenarios: int) -> tuple[Callable[[Floats], None], int]:
+    """The quicker way to turn each node's lead over its source into its lead over its lane's summed delays.
+
+    With it comes how many of the scenarios it takes at once.
+    """
     drains = drain_nodes(graph)
     drains = drains[nodes.source[drains] >= 0]
     segments, stretches = cache(partial(Segments, nodes, drains)), cache(partial(_stretches, graph, nodes))
@@ -127,16 +129,16 @@ def _settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floats], N
         return spare > 0 and spare > segments().nodes_left
 
     def by_segment(lead: Floats) -> None:
-        for scenario in lead:
-            if np.isfinite(scenario[drains]).all():
-                segments().settle(scenario)
-            else:  # without the waits that it drops, stretches may be long again
-                left = nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE))
-                _settler(graph, left, 1)(scenario[np.newaxis])
+        [scenario] = lead
+        if np.isfinite(scenario[drains]).all():
+            segments().settle(scenario)
+        else:  # without the waits that it drops, stretches may be long again
+            settle, _ = _settler(graph, nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE)), 1)
+            settle(lead)
 
     if too_many(len(drains)) or too_many(len(stretches()[0])):  # each drain begins a stretch
-        return by_segment
-    return partial(_settle_stretches, np.maximum(nodes.source, 0), *stretches())
+        return by_segment, 1
+    return partial(_settle_stretches, np.maximum(nodes.source, 0), *stretches()), scenarios
 
 
 def _settle_stretches(source: Ints, starts: Ints, stops: Ints, lead: Floats) -> None:
