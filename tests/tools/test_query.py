@@ -13,7 +13,7 @@ from tracelens_mcp.engine.progress import Cancelled, Watcher, watched_by
 from tracelens_mcp.engine.scope import Scope
 from tracelens_mcp.synthetic import TraceBuilder, tensor
 
-ENDLESS = "SELECT sum(a.range * b.range) FROM range(1000000000) a, range(1000000000) b"
+ENDLESS = "SELECT sum(hash(range) % 7) FROM range(1000000000000000)"  # streams, so it meets no memory limit
 HOSTILE = "x'); DROP VIEW kernels; -- | <!--"
 
 

@@ -68,3 +68,10 @@ def test_the_fp8_overload_has_its_causal_flag_after_the_scales():
 def test_a_cache_that_is_partly_filled_is_unmodelled():
     cache = t(2, 4096, 4, 64)
     assert cost("flash_attn_3::fwd", t(2, 1, 4, 64), cache, cache, *[None] * 8, t(2, dtype=INT)) is None
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_the_dropout_rate_is_read_and_the_scale_is_not_taken_for_it(rate):
+    x = t(1, 128, 4, 64)
+    calls = [(FLASH, x, x, x, rate, False), ("flash_attn::_flash_attn_forward", x, x, x, rate, 0.125, False)]
+    assert [cost(*call).parameters["dropout"] for call in calls] == [rate > 0] * 2

@@ -19,6 +19,7 @@ _WRAPPERS = re.compile(
     r"DistributedDataParallel|DataParallel|FullyShardedDataParallel|OptimizedModule|GraphModule(Impl)?|Sequential"
     r"|Module(List|Dict)|Float16Module|CheckpointWrapper|DeepSpeedEngine|jit\(.*"
 )
+_SINGLE_LAYERS = re.compile(r"Linear|Embedding(Bag)?|Conv(Transpose)?[123]d|(Layer|RMS|Group)Norm|BatchNorm[123]d")
 _LAYER = re.compile(r"Layer$|Block$|Bottleneck$")
 _EMBEDDING_TABLES = re.compile("fbgemm|embedding_bag")
 _TELLING_SHARE = 0.03  # of kernel time, for a kind of op to say something about the model
@@ -52,7 +53,7 @@ def _module_levels(view: View) -> list[Ints]:
 
 
 def _model(view: View, levels: list[Ints]) -> str | None:
-    """The outermost module that is no wrapper, if one holds most of the computation."""
+    """The outermost module that is no wrapper, if it holds most of the computation and is more than one layer."""
     classes, outermost = module_classes(view.trace), np.full(len(view), NONE)
     is_wrapper = np.array([bool(_WRAPPERS.fullmatch(label)) for label in classes.labels], np.bool_)
     for level in levels:
@@ -61,7 +62,8 @@ def _model(view: View, levels: list[Ints]) -> str | None:
     groups = Groups.by(outermost)
     times = groups.sum(view.durations * view.computation)
     dominant = outermost[groups.first[times > _DOMINANT_SHARE * times.sum()]]
-    return next((classes.labels[each] for each in dominant.tolist() if each != NONE), None)
+    names = [classes.labels[each] for each in dominant.tolist() if each != NONE]
+    return next((name for name in names if not _SINGLE_LAYERS.fullmatch(name)), None)
 
 
 def _family(view: View) -> str | None:

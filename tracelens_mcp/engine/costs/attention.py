@@ -71,6 +71,10 @@ _FP8_SCHEMAS = {
     f"{_SDPA}flash_attention": _Schema(0, "BHSD", 7),
     "aten::_flash_attention_forward": _Schema(0, "BSHD", 8, window=14, offsets=3, longest=5, used=16),
 }
+_DROPOUT_SLOTS = {
+    f"{_SDPA}efficient_attention_backward": 9,
+    "aten::_efficient_attention_backward": 11,
+}
 _MASK_TYPE_OPS = ("aten::_efficient_attention_forward", "aten::_efficient_attention_backward")
 
 
@@ -82,6 +86,7 @@ def attention_cost(
     backward: bool = False,
     pairs: float | None = None,
     bias_bytes: int = 0,
+    dropout: bool = False,
     kernels: tuple[str, ...] = (),
 ) -> Cost:
     """`pairs` is the number of query and key pairs that one head scores in one sequence, if not the usual."""
@@ -96,6 +101,7 @@ def attention_cost(
     parameters = {
         **shape._asdict(),
         **{"causal": causal, "dtype": dtype, "backward": backward, "input_bytes": read, "output_bytes": written},
+        **{"masked": bias_bytes > 0, "dropout": dropout},
     }
     flops = round(2 * shape.B * shape.Hq * pairs * per_pair)
     return Cost(flops, read + written, matrix_math(dtype, kernels), "attention", parameters)
@@ -144,6 +150,7 @@ def attention(call: OpCall, operands: Operands) -> Cost:
         backward=schema.backward,
         pairs=pairs,
         bias_bytes=operands.at(schema.bias).bytes if schema.bias else 0,
+        dropout=_drops(call, operands, schema),
         kernels=call.kernels,
     )
     if causal is None:
@@ -170,6 +177,15 @@ def _mask(call: OpCall, operands: Operands, schema: _Schema) -> tuple[bool | Non
         mask_type = operands.integer(schema.causal)
         return None if mask_type is None else mask_type != 0, mask_type == 1
     return operands.flag(schema.causal), schema.layout == "BHSD" and "flash" not in call.name
+
+
+def _drops(call: OpCall, operands: Operands, schema: _Schema) -> bool:
+    """The dropout rate comes just before the causal flag in PyTorch's ops; in others the scale lies between."""
+    if call.name.startswith("flash_attn_3"):
+        return False
+    slot = _DROPOUT_SLOTS.get(call.name, schema.causal - (1 if call.name.startswith("aten::") else 2))
+    rate = operands.at(slot).value
+    return isinstance(rate, float) and 0 < rate < 1
 
 
 def _window(call: OpCall, operands: Operands, schema: _Schema) -> tuple[int | None, int | None]:

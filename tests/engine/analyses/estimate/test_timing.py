@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from tracelens_mcp.engine.access import Access
 from tracelens_mcp.engine.analyses.estimate import Problem, Product, Tiling, estimate, misaligned, predict
+from tracelens_mcp.engine.costs.attention import AttentionShape, attention_cost
 from tracelens_mcp.engine.costs.gemm import gemm_cost
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.costs.operands import Operand
@@ -76,3 +77,15 @@ def test_predictions_are_near_measured_times(problem, measured_us):
 )
 def test_what_is_not_modelled_has_no_prediction(cost):
     assert predict(cost, H100) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "measured_us"),
+    [  # cuDNN on an H200 under PyTorch 2.11, in models that the factors were not fitted to
+        ((4, 32, 32, 2048, 2048, 128, 128), {"bias_bytes": 2 * 4 * 2048**2}, 953.4),
+        ((16, 12, 12, 1024, 1024, 64, 64), {"causal": True, "dropout": True, "backward": True}, 328.0),
+    ],
+)
+def test_a_mask_tensor_or_dropout_slows_attention_as_measured(shape, options, measured_us):
+    cost = attention_cost(AttentionShape(*shape), "bf16", **options)
+    assert predict(cost, load_arch("H200", Access())) == pytest.approx(measured_us, rel=0.25)

@@ -124,3 +124,18 @@ def test_the_math_backend_is_not_told_to_call_itself(opened):
 def test_without_shapes_or_a_gpu_model_the_time_stands_and_the_saving_is_null(opened, settings):
     [row] = rows_of(opened(built([KEYS, SOFTMAX, VALUES], **settings)))
     assert (row.time_us, row.fused_us, row.saving_us) == (500, None, None)
+
+
+def test_a_compiled_kernels_mask_reaches_the_advice_and_slows_both_fused_passes(opened):
+    def rows(*mask):
+        builder = TraceBuilder()
+        with builder.op("CompiledFunction") as forward:
+            run(builder, [KEYS, ("triton_per_fused__softmax_add_0", 80, SCORES, *mask), VALUES])
+        gradient = ("triton_per_fused__softmax_backward_data_mul_1", 90, SCORES, SCORES)
+        with builder.backward(forward, "CompiledFunctionBackward"):
+            run(builder, [*SCORES_GRADIENT[:2], gradient, *SCORES_GRADIENT[4:]])
+        return rows_of(opened(builder))
+
+    for plain, masked in zip(rows(), rows(tensor([2, 1, 512, 512])), strict=True):
+        assert ("attn_mask" in plain.replacement, "attn_mask" in masked.replacement) == (False, True)
+        assert masked.fused_us > 1.2 * plain.fused_us

@@ -187,3 +187,14 @@ def test_relu_is_known_through_the_clamp_that_runs_it(opened):
         run(builder, [("clamp_min", 25, X, 0)])
     [row] = rows_of(opened(builder))
     assert (row.pattern, row.ops) == ("gemm_epilogue", "relu")
+
+
+def test_tanh_gelu_is_found_through_autocasts_widening(opened):
+    wide = tensor(X.dims, "fp32")
+    steps = [
+        *(("mul", 10, X, NUMBER), ("copy_", 10, wide, X, False), ("pow", 10, wide, 3), ("mul", 10, wide, NUMBER)),
+        *(("add", 10, X, wide, 1), ("mul", 10, wide, NUMBER), ("tanh", 10, wide), ("add", 10, wide, NUMBER, 1)),
+        ("mul", 10, X, wide),
+    ]
+    [row] = rows_of(opened(built([LINEAR, *steps])))
+    assert (row.pattern, row.time_us, row.fused_us) == ("activation", 90, fused_us(2 * X_BYTES))

@@ -1,3 +1,5 @@
+import pytest
+
 from tracelens_mcp.engine.findings.ranking import rank_findings
 from tracelens_mcp.engine.outputs.report.standalone import standalone_report
 from tracelens_mcp.engine.scope import Scope
@@ -47,3 +49,29 @@ def test_the_summary_names_what_holds_the_first_fix_back(opened):
             b.kernel("gemm", 100)
 
     assert "saving remains: the host or another stream then sets the pace" in summary(opened(b))
+
+
+def test_a_host_slowed_by_python_frames_comes_with_a_check_and_a_second_place_to_start(opened):
+    b = TraceBuilder()
+    with b.frame("train.py", 1, "main"):
+        for step in range(2):
+            with b.step(step):
+                for _ in range(10):
+                    with b.op("aten::mm", tensor([1024, 1024], "bf16"), tensor([1024, 1024], "bf16")):
+                        b.work(395)
+                        b.kernel("gemm", 100)
+
+    text = summary(opened(b))
+
+    assert "Start with system-p1" in text
+    assert "Time a step without the profiler first: if it takes little more than 1.00 ms" in text
+    assert "the place to start is compute-p1" in text
+
+
+@pytest.mark.parametrize(("module", "named"), [("Recommender_0", True), ("EmbeddingBag_0", False)])
+def test_a_single_layer_is_not_taken_for_the_model(opened, module, named):
+    b = TraceBuilder()
+    with b.module(module), b.op("aten::relu"):
+        b.kernel("relu", 5)
+
+    assert (module.removesuffix("_0") in summary(opened(b))) == named

@@ -30,6 +30,9 @@ class Calibration:
     attention_backward_slowdown: float
     softmax_cost: float
     """The softmax of one score, as extra steps along the head size."""
+    mask_slowdown: float
+    """Of 16-bit attention that is given a mask or a bias as a tensor."""
+    dropout_slowdown: float
 
 
 NVIDIA = Calibration(
@@ -46,6 +49,8 @@ NVIDIA = Calibration(
     attention_rate=1.04,
     attention_backward_slowdown=1.1,
     softmax_cost=80,
+    mask_slowdown=1.7,
+    dropout_slowdown=1.7,
 )
 NVIDIA_BEFORE_HOPPER = replace(NVIDIA, launch_us=5, misaligned_slowdown=3.9)
 AMD = replace(

@@ -114,6 +114,9 @@ def _attention(cost: Cost, machine: _Machine) -> Prediction:
     # The softmax takes the same time in any type, so it matters less beside slow products.
     rate = machine.flops_per_us * fit.attention_rate * width / (width + fit.softmax_cost / machine.slowness)
     compute_us = (cost.flops or 0) * steps / needed / rate / tiling.tile_fill / tiling.wave_fill
+    for extra, slowdown in (("masked", fit.mask_slowdown), ("dropout", fit.dropout_slowdown)):
+        if sizes[extra]:
+            compute_us *= 1 + (slowdown - 1) / machine.slowness
     if sizes["backward"]:
         slowdown = fit.attention_backward_slowdown
         time_us = machine.time_us(compute_us * slowdown, cost.bytes * slowdown, kernels=3)

@@ -1,7 +1,8 @@
 """The instances of each match as one candidate, with the time that its fused form should take."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -75,6 +76,7 @@ def _candidates(view: View) -> Iterator[Candidate]:
         return
     sequence = sequence_of(view)
     found = search(view, sequence)
+    matches = _like_their_forward_passes(found.matches)
     events = np.flatnonzero(found.match[sequence.position_of_event] >= 0)
     at = sequence.position_of_event[events]
     replay = np.where(found.gradient[at] & view.gpu.in_graph[events], view.gpu.launch[events], NONE)
@@ -91,8 +93,26 @@ def _candidates(view: View) -> Iterator[Candidate]:
         one = members[instance[members] == shown]
         calls = sorted(zip(at[one].tolist(), events[one].tolist(), strict=True))
         ops = {position: sequence.ops[sequence.tokens[position]] for position, _ in calls}
-        match, backward = found.matches[found.match[calls[0][0]]], bool(found.gradient[calls[0][0]])
+        match, backward = matches[found.match[calls[0][0]]], bool(found.gradient[calls[0][0]])
         fused = match.backward if backward else match.forward
         example = [(event, ops[position]) for position, event in calls]
         if fused and (not backward or len(ops) > fused.kernels):
             yield Candidate(match, backward, fused, count, time_ns, events[members], example, list(ops.values()))
+
+
+def _like_their_forward_passes(matches: list[Match]) -> list[Match]:
+    """A compiled backward pass of attention shows no mask. It has that of the one forward pass of its shape."""
+    forwards = defaultdict(list)
+    for match in matches:
+        if match.pattern == "attention" and match.forward and match.shape:
+            forwards[match.shape].append(match)
+
+    def completed(match: Match) -> Match:
+        alike = forwards[match.shape] if match.pattern == "attention" and match.shape and not match.forward else []
+        if not alike or any(other.backward != alike[0].backward for other in alike):
+            return match
+        return replace(
+            match, backward=alike[0].backward, replacement=alike[0].replacement, assumption=alike[0].assumption
+        )
+
+    return [completed(match) for match in matches]

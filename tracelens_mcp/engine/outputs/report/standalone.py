@@ -152,6 +152,8 @@ def verdict(ranking: Ranking) -> str:
     sentence = f"Start with {first.id} ({first.finding.title}), worth {_worth(case, first, worth_us)}."
     if first.held_back and (saving := first.finding.saving):
         sentence += f" Not all of its {duration(saving.mid_us)} saving remains: {first.held_back}."
+    if _is_upper_bound(first):
+        sentence += _without_the_profiler(case, scored)
     if len(scored) > 1 and (after_us := ranking.top_fixes_total_us) is not None:
         fixes = "three" if len(scored) >= TOP_FIXES else "two"
         sentence += f" With the top {fixes} fixes together, a replay of the run predicts {duration(after_us)}."
@@ -164,13 +166,35 @@ def verdict(ranking: Ranking) -> str:
     return sentence
 
 
+def _is_upper_bound(ranked: Ranked) -> bool:
+    return PYTHON_OVERHEAD in (ranked.finding.caveat or "")
+
+
+def _without_the_profiler(case: Case, scored: list[Ranked]) -> str:
+    """Python frames can make a run look host-bound that is not. A stopwatch tells, without another recording."""
+    on_gpu = next((ranked for ranked in scored if ranked.finding.tier != "system"), None)
+    if on_gpu is None or on_gpu.finding.saving is None or not on_gpu.held_back:
+        return ""
+    busy_us, steps = breakdown_of(case.view).busy_us, _step_count(case.view)
+    return (
+        f" Time {'a step' if steps else 'this work'} without the profiler first: if it takes little more than "
+        f"{duration(busy_us / (steps or 1))}, the GPU's busy time, the host keeps up, and the place to start is "
+        f"{on_gpu.id} ({on_gpu.finding.title}), which saves {percent(100 * on_gpu.finding.saving.mid_us / busy_us)} "
+        "of that."
+    )
+
+
+def _step_count(view: View) -> int:
+    return len(set(view.gpu.step.tolist()) - {-1})
+
+
 def _worth(case: Case, ranked: Ranked, worth_us: float) -> str:
     share_pct, workload_pct = case.share_pct(worth_us), case.workload_pct(worth_us)
     share = percent(share_pct)
     if workload_pct > 2 * share_pct:  # over half of the total is not the workload's
         share = f"{percent(workload_pct)} of the time left without warm-up and unrecorded work"
     amount = f"{duration(worth_us)} {'end to end' if ranked.wall_saving_us else 'of GPU time'} ({share})"
-    if PYTHON_OVERHEAD in (ranked.finding.caveat or ""):
+    if _is_upper_bound(ranked):
         return f"at most {amount}, since recording Python frames slowed the host"
     return f"about {amount}"
 
@@ -186,7 +210,7 @@ def _coverage(case: Case) -> str:
         parts.append(f"device {covered.device}")
     if covered.steps:
         parts.append(f"step {covered.steps}")
-    elif steps := len(set(view.gpu.step.tolist()) - {-1}):
+    elif steps := _step_count(view):
         parts.append(plural(steps, "step"))
     if view.scope.start_us is not None or view.scope.end_us is not None:
         parts.append(f"from {covered.start_us:,.1f} to {covered.end_us:,.1f} µs")

@@ -30,25 +30,27 @@ def _is_link(op: Op) -> bool:
 
 
 def _activations(run: Sequence[Op]) -> Iterator[Match]:
-    names = [op.name for op in run]
+    """Casts may lie anywhere inside: autocast widens the input of `pow` and `softplus`."""
+    spelt = [index for index, op in enumerate(run) if not op.is_cast]
+    names = [run[index].name for index in spelt]
     for start, name in enumerate(names):
         for spelling, replacement in _SPELLINGS:
-            stop = start + len(spelling)
-            if name != spelling[0] or names[start:stop] != spelling:
+            if name != spelling[0] or names[start : start + len(spelling)] != spelling:
                 continue
-            first, last = run[start], run[stop - 1]
-            if len(first.inputs) > 1 or not all(op.covers(first.elements) for op in run[start:stop]):
+            members = range(spelt[start], spelt[start + len(spelling) - 1] + 1)
+            first = run[members[0]]
+            if len(first.inputs) > 1 or not all(run[index].covers(first.elements) for index in members):
                 continue
-            read, written = first.size("input_bytes"), last.size("output_bytes")
+            read = first.size("input_bytes")
             yield Match(
                 "activation",
-                range(start, stop),
+                members,
                 first.place,
                 shape_of(first.largest),
                 "high" if read or first.mentions("gelu", "mish") else "medium",
                 replacement,
-                streamed("elementwise", read + written or None),
-                streamed("elementwise", 2 * read + written or None),
+                streamed("elementwise", 2 * read or None),
+                streamed("elementwise", 3 * read or None),
             )
 
 
@@ -104,7 +106,7 @@ def _chain(members: Sequence[Op], start: int) -> Match:
     )
 
 
-ACTIVATIONS = WithinRun(lambda op: op.role is Role.POINTWISE, _activations)
+ACTIVATIONS = WithinRun(lambda op: op.role is Role.POINTWISE or op.is_cast, _activations)
 FORWARD = WithinRun(lambda op: not op.backward and _is_link(op), _chains)
 BACKWARD = WithinRun(lambda op: op.backward and _is_link(op), _chains)
 """What the forward chains' own gradients leave: custom backward functions, mostly."""

@@ -1,9 +1,9 @@
 """What replaces one instance of written-out attention."""
 
 from tracelens_mcp.engine.analyses.fusion.ops import Op
+from tracelens_mcp.engine.analyses.fusion.patterns.attention.scores import drops_out
 from tracelens_mcp.engine.costs.attention import AttentionShape
 
-_DROPOUT = ("native_dropout", "_fused_dropout", "bernoulli")
 _HEAD_ALIGNMENT = 8
 
 
@@ -21,7 +21,7 @@ def replacement(
     if "tanh" in names:
         return "flex_attention under torch.compile, with the tanh cap on the scores as its score_mod"
     mask = ", is_causal=True" if causal else ", attn_mask=mask" if masked or "masked_fill" in names else ""
-    dropout = ", dropout_p=p" if names.intersection(_DROPOUT) else ""
+    dropout = ", dropout_p=p" if drops_out(on_scores) else ""
     note = " (its fastest kernels need bf16 or fp16)" if dtype == "fp32" else ""
     return f"F.scaled_dot_product_attention(q, k, v{mask}{dropout}){note}"
 

@@ -37,7 +37,7 @@ def match(ops: Sequence[Op], at: int) -> Match | None:
         "high" if shape else "medium",
         advice.replacement(softmax, [], shape, dtype, masked=False, causal=False),
         None,
-        scores.fused(shape, dtype, backward=True),
+        scores.fused(shape, dtype, backward=True, dropout=scores.drops_out([ops[index] for index in members])),
         _UNMASKED if shape else None,
         advice.setting(softmax),
     )

@@ -41,6 +41,7 @@ def match(ops: Sequence[Op], at: int) -> Match | None:
     mask = _mask(on_scores)
     causal = shape is not None and mask is not None and _is_causal(mask, shape)
     mask_bytes = mask.bytes if mask and not causal else 0
+    dropout = scores.drops_out(on_scores)
     # Fused kernels accumulate in fp32, so inputs that were widened for the product need not be.
     dtype = next((ops[index].largest.dtype for index in before if ops[index].is_cast), keys.largest.dtype)
     return Match(
@@ -50,8 +51,8 @@ def match(ops: Sequence[Op], at: int) -> Match | None:
         scores.describe(shape, dtype),
         "high" if fits and (shape or named) else "medium",
         advice.replacement(softmax, on_scores, shape, dtype, masked=mask is not None, causal=causal),
-        scores.fused(shape, dtype, backward=False, causal=causal, mask_bytes=mask_bytes),
-        scores.fused(shape, dtype, backward=True, causal=causal, mask_bytes=mask_bytes),
+        scores.fused(shape, dtype, backward=False, causal=causal, mask_bytes=mask_bytes, dropout=dropout),
+        scores.fused(shape, dtype, backward=True, causal=causal, mask_bytes=mask_bytes, dropout=dropout),
         _MISFIT if not fits else _CAUSAL if causal else None,
         advice.setting(softmax),
     )
@@ -106,7 +107,15 @@ def _mask(on_scores: list[Op]) -> Operand | None:
     for op in on_scores:
         if op.name in _MASKING and len(op.inputs) > 1 and not op.inside("_safe_softmax"):
             return op.inputs[0] if op.name == "where" else min(op.inputs[::-1], key=lambda operand: operand.stored)
+        if op.role is Role.GENERATED and (mask := next(filter(lambda each: _spreads(each, op), op.inputs), None)):
+            return mask
     return None
+
+
+def _spreads(operand: Operand, generated: Op) -> bool:
+    """Whether a compiled kernel's input is broadcast over the scores, with a value for each key."""
+    scores_in = generated.largest
+    return operand.stored < scores_in.numel and operand.dims[-1] == scores_in.dims[-1]
 
 
 def _is_causal(mask: Operand, shape: AttentionShape) -> bool:

@@ -52,12 +52,24 @@ def attention_shape(softmax: Op, key_width: int, value_width: int) -> AttentionS
 
 
 def fused(
-    shape: AttentionShape | None, dtype: str | None, *, backward: bool, causal: bool = False, mask_bytes: int = 0
+    shape: AttentionShape | None,
+    dtype: str | None,
+    *,
+    backward: bool,
+    causal: bool = False,
+    mask_bytes: int = 0,
+    dropout: bool = False,
 ) -> Fused:
     category = "sdpa_bwd" if backward else "sdpa_fwd"
     if shape is None or dtype is None:
         return Fused(category, None)
-    return Fused(category, attention_cost(shape, dtype, causal=causal, backward=backward, bias_bytes=mask_bytes))
+    cost = attention_cost(shape, dtype, causal=causal, backward=backward, bias_bytes=mask_bytes, dropout=dropout)
+    return Fused(category, cost)
+
+
+def drops_out(on_scores: Sequence[Op]) -> bool:
+    """A compiled kernel is named after the ops in it."""
+    return any(op.call and ("dropout" in op.call.name or op.name == "bernoulli") for op in on_scores)
 
 
 def describe(shape: AttentionShape | None, dtype: str | None) -> str | None:
