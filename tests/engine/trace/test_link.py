@@ -117,3 +117,13 @@ def test_a_grid_in_work_items_is_given_in_blocks(opened):
     b.kernel("k", 10, grid=[73728, 1, 1], block=[256, 1, 1], api="hipExtModuleLaunchKernel")
 
     assert opened(b).trace().launch_shape(0).grid == [288, 1, 1]
+
+
+def test_a_graph_that_torch_compile_made_asks_for_a_run_without_it(opened):
+    b = TraceBuilder()
+    with b.op("Torch-Compiled Region: 0/0"):
+        b.graph_launch([("a", 10), ("b", 10)])
+
+    (notice,) = opened(b).trace().notices()
+
+    assert "drop mode='reduce-overhead'" in notice.message

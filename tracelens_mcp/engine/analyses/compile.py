@@ -14,13 +14,11 @@ from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
 from tracelens_mcp.engine.trace.compilation import compilation_rows
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.naming import COMPILED_REGION, is_compiled_call, named
 from tracelens_mcp.engine.trace.nesting import Layer
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
-_REGION = "Torch-Compiled Region"
-_GRAPHS = ("CompiledFunction", "## Call CompiledFxGraph")
 _INDUCTOR_KERNEL = re.compile(r"triton_(poi|red|per|tem|for|spl)_")
 _LATER_VERSION = re.compile(r"\d+/[1-9]\d*(_\d+)?$")
 
@@ -126,7 +124,7 @@ def time_between_graphs(view: View) -> Intervals:
 
 
 def region_id(trace: Trace, row: int) -> str:
-    return trace.host_name(row).removeprefix(_REGION).lstrip(": ") or "unnumbered"
+    return trace.host_name(row).removeprefix(COMPILED_REGION).lstrip(": ") or "unnumbered"
 
 
 def region_source(trace: Trace, row: int) -> str | None:
@@ -144,9 +142,9 @@ def _compiling(trace: Trace) -> Intervals:
 @memoised
 def _layers(trace: Trace) -> tuple[Layer, Layer]:
     host = trace.host
-    marked = named(trace.names, host.name, lambda name: name.startswith((_REGION, *_GRAPHS)))
+    marked = named(trace.names, host.name, is_compiled_call)
     is_region = marked.copy()
-    is_region[marked] = named(trace.names, host.name[marked], lambda name: name.startswith(_REGION))
+    is_region[marked] = named(trace.names, host.name[marked], lambda name: name.startswith(COMPILED_REGION))
     return Layer(host, is_region), Layer(host, marked & ~is_region)
 
 

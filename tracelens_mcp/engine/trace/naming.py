@@ -9,9 +9,12 @@ from tracelens_mcp.engine.text import shorten
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 
 BACKWARD_NODE_PREFIX = "autograd::engine::evaluate_function: "
+COMPILED_REGION = "Torch-Compiled Region"
 
 _COMMUNICATION = re.compile(r"nccl|rccl|cross_device_reduce|all_?reduce")
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
+# CUTLASS launches every kernel through one template, whose argument is the name.
+_CUTLASS_WRAPPER = re.compile(r"^cutlass\w*::Kernel2?<(\w+)>\(.*")
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
 _FRAME = re.compile(r"(.+)\(-?\d+\): ", re.DOTALL)
 _FRAMEWORKS = frozenset(
@@ -45,7 +48,15 @@ def named(names: Sequence[str], ids: Ints, test: Callable[[str], object]) -> Mas
 
 def brief_kernel(name: str, width: int = 60) -> str:
     """Without the words that most kernels share, so that what tells two apart survives the cut."""
-    return shorten(_BOILERPLATE.sub("", name), width)
+    return shorten(_CUTLASS_WRAPPER.sub(r"\1", _BOILERPLATE.sub("", name)), width)
+
+
+def is_optimizer_step(span: str) -> bool:
+    return span.startswith("Optimizer.step#")
+
+
+def is_compiled_call(span: str) -> bool:
+    return span.startswith((COMPILED_REGION, "CompiledFunction", "## Call CompiledFxGraph"))
 
 
 def is_communication(kernel: str) -> bool:

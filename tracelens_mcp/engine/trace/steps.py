@@ -7,7 +7,7 @@ import numpy as np
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.compilation import compilation_rows
 from tracelens_mcp.engine.trace.intervals import Intervals
-from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.naming import is_optimizer_step, named
 from tracelens_mcp.engine.trace.step_names import PROFILER_STEP, parse_serving_step
 from tracelens_mcp.engine.trace.tables import HostKind, HostSpans, Recording, Steps
 
@@ -68,7 +68,7 @@ def whole_steps(times: StepTimes) -> Mask:
     whole = np.ones(len(times.events), np.bool_)
     if len(whole) < 2:
         return whole
-    usual_events = np.sort(times.events)[(len(whole) - 1) // 2] or times.events.max()
+    usual_events = _low_median(times.events) or times.events.max()
     whole[[0, -1]] = times.events[[0, -1]] >= PARTIAL_SHARE * usual_events
     whole &= (times.events > 0) | (usual_events == 0)
     return whole
@@ -88,10 +88,22 @@ def steady_steps(recording: Recording, device: int | None) -> Mask:
     compiling = Intervals.union(recording.host.start[rows], recording.host.end[rows]).overlap(times.start, times.end)
     if (compiled := steady & (compiling <= COMPILING_SHARE * durations)).any():
         steady = compiled
-    usual = np.sort(durations[steady])[(steady.sum() - 1) // 2]
+    usual = np.full(len(durations), _low_median(durations[steady]))
+    if (updating := steady & _with_optimizer(recording)).any():  # longer for good reason, under gradient accumulation
+        usual[updating] = _low_median(durations[updating])
     settled = np.flatnonzero(steady & (durations <= WARM_UP_FACTOR * usual))[0]
     steady[:settled] = False
     return steady
+
+
+def _low_median(values: Ints) -> int:
+    return int(np.sort(values)[(len(values) - 1) // 2])
+
+
+def _with_optimizer(recording: Recording) -> Mask:
+    host, steps = recording.host, recording.steps
+    starts = host.start[named(recording.names, host.name, is_optimizer_step)]
+    return np.isin(np.arange(len(steps.span)), step_at(host, steps, starts))
 
 
 def _at_full_load(requests: Ints) -> Mask:

@@ -12,7 +12,7 @@ from tracelens_mcp.engine.errors import Notice
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.naming import is_compiled_call, named
 from tracelens_mcp.engine.trace.nesting import Layer
 from tracelens_mcp.engine.trace.step_names import ServingStep, parse_serving_step
 from tracelens_mcp.engine.trace.steps import step_at
@@ -22,6 +22,9 @@ from tracelens_mcp.engine.trace.tables import Device, GpuKind, HostKind, Recordi
 _WORK_ITEM_LAUNCHES = ("hipExtModuleLaunchKernel", "hipHccModuleLaunchKernel")
 _RECORD_SERVER = "vLLM: --profiler-config.capture_torch_profiler True; SGLang: --enable-profile-cuda-graph"
 _RECORD_SCRIPT = "torch.profiler around torch.cuda.graph, with record_shapes=True and with_stack=True"
+_RECORD_COMPILED = (
+    "record once with torch.compile's graphs off: drop mode='reduce-overhead', or use 'max-autotune-no-cudagraphs'"
+)
 
 
 @dataclass(frozen=True)
@@ -169,11 +172,18 @@ class Trace:
         durations = np.where(self.gpu.early, 0, self.gpu.end - self.gpu.start)
         message = (
             f"{int(blind.sum()):,} kernels ({100 * durations[blind].sum() / max(durations.sum(), 1):.1f}% of GPU time) "
-            "were replayed from a graph, so they have no ops, shapes, source lines or rooflines. To get those, record "
-            f"the graph capture ({_RECORD_SERVER if any(self.serving_steps()) else _RECORD_SCRIPT}) and pass it as "
-            "`capture`."
+            "were replayed from a graph, so they have no ops, shapes, source lines or rooflines. To get those, "
+            f"{self.how_to_see_into_graph(int(blind.argmax()))}."
         )
         return [*self.metadata.notices, Notice("graph_without_capture", message)]
+
+    def how_to_see_into_graph(self, row: int) -> str:
+        """What to record, to learn the op of this replayed GPU event."""
+        is_server, launch = any(self.serving_steps()), int(self.gpu.launch[row])
+        around = [] if is_server or launch == NONE else self.ancestors(launch)
+        if any(is_compiled_call(self.host_name(span)) for span in around):
+            return _RECORD_COMPILED
+        return f"record the graph capture ({_RECORD_SERVER if is_server else _RECORD_SCRIPT}) and pass it as `capture`"
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,7 @@ from tracelens_mcp.engine.results.steps import State
 from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.naming import named
+from tracelens_mcp.engine.trace.naming import is_optimizer_step, named
 from tracelens_mcp.engine.trace.steps import StepTimes, step_at, step_times, whole_steps
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
@@ -53,7 +53,7 @@ def optimising(view: View) -> Mask:
     """The steps that run a PyTorch optimizer."""
     trace, host = view.trace, view.trace.host
     ranges = np.flatnonzero(host.kind == HostKind.ANNOTATION)
-    ranges = ranges[named(trace.names, host.name[ranges], lambda name: name.startswith("Optimizer.step#"))]
+    ranges = ranges[named(trace.names, host.name[ranges], is_optimizer_step)]
     return np.isin(np.arange(len(trace.steps)), step_at(host, trace.steps, host.start[ranges]))
 
 
