@@ -1,12 +1,14 @@
 """A host that launches work more slowly than the GPU runs it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tracelens_mcp.engine.analyses.compile import compile_totals, launched_while_compiling
 from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.host_time import busiest_sites, site_during
+from tracelens_mcp.engine.analyses.host_time.threads import time_of
 from tracelens_mcp.engine.analyses.idle_gaps.summary import slowed_by_profiler
 from tracelens_mcp.engine.analyses.launches.kernels import short_kernels
 from tracelens_mcp.engine.analyses.remedy import Remedy
@@ -22,7 +24,9 @@ from tracelens_mcp.engine.findings.system.shared import (
     unclaimed_idle,
 )
 from tracelens_mcp.engine.text import duration, percent, plural
+from tracelens_mcp.engine.trace.columns import lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
+from tracelens_mcp.engine.trace.naming import is_optimizer_step, named
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
 
@@ -32,6 +36,8 @@ LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something els
 LEADING_SITE_PCT = 20
 FEW_LATE_SHARE = 0.1
 
+_FUSED_OPTIMIZERS = ("aten::_fused_ada", "aten::_fused_sgd")
+_RECURRENT_OP = re.compile(r"aten::(_cudnn|miopen)_rnn")
 _RANGES = {"pytorch": "with_stack=True", "xplane": "jax.profiler.TraceAnnotation ranges"}
 _GRAPHS = {"nvidia": "CUDA graph", "amd": "HIP graph", None: "CUDA or HIP graph"}
 
@@ -58,7 +64,7 @@ def host_bound(case: Case) -> Iterator[Finding]:
         category=None,
         title="The GPU waits for the host",
         insight=f"The GPU waits {of_total(case, time_us)} for its next launch, {pattern}.{spent}",
-        action=action,
+        action=action + _optimizer_share(view, idle),
         time_us=time_us,
         saving=saving_of(time_us, GRAPH_SHARE),
         evidence=[
@@ -100,6 +106,17 @@ def _long_gap_action(view: View, idle: Intervals) -> str:
     return f"Shorten the host's work in {site.describe()} ({when}), or move it to another thread or out of the loop."
 
 
+def _optimizer_share(view: View, idle: Intervals) -> str:
+    """Compiling the model leaves the optimizer's host time as it is."""
+    trace = view.trace
+    updating = time_of(trace, np.flatnonzero(named(trace.names, trace.host.name, is_optimizer_step)))
+    if (pct := 100 * (idle & updating).total / idle.total) < LEADING_SITE_PCT:
+        return ""
+    is_fused = any(name.startswith(_FUSED_OPTIMIZERS) for name in trace.names)
+    fix = "capture it in a graph too (capturable=True)" if is_fused else "build it with fused=True"
+    return f" {pct:.0f}% of the wait is in the optimizer's step: {fix}."
+
+
 def _first_site(sites: list[tuple[str, float]]) -> str:
     """An op or an API call is no place in the program."""
     leads = sites and sites[0][1] >= LEADING_SITE_PCT and "): " in sites[0][0]
@@ -124,13 +141,31 @@ def _launch_action(view: View, late: int, graph: str) -> str:
         )
     if not view.trace.has(HostKind.OP):
         return f"Capture the repeating part of the {eager} in a {graph}, or merge short kernels."
+    if _launched_mostly_in(view, _RECURRENT_OP.match):
+        return (
+            f"Replay the {eager} as a {graph} with torch.cuda.make_graphed_callables, as torch.compile leaves "
+            "recurrent layers out; or raise the batch size so that kernels outlast their launches."
+        )
     totals = compile_totals(view)
     if totals and totals.compiled_us > totals.eager_us:
         return f"Compiled, it still makes {eager}: add mode='reduce-overhead' to replay them as a graph."
+    if _launched_mostly_in(view, lambda name: "transformers/generation/" in name):
+        return (
+            f'Pass cache_implementation="static" to generate, which then compiles the decode step as a {graph}: '
+            f"a cache that grows changes the shapes of the {eager} at every token. Or raise the batch size."
+        )
     return (
         f"Replay the {eager} as a {graph} (torch.compile with mode='reduce-overhead'), or raise the batch "
         "size so that kernels outlast their launches."
     )
+
+
+def _launched_mostly_in(view: View, is_wanted: Callable[[str], object]) -> bool:
+    """Inside host spans with such a name."""
+    trace = view.trace
+    inside = time_of(trace, np.flatnonzero(named(trace.names, trace.host.name, is_wanted)))
+    launched = lookup(trace.host.start, view.gpu.launch)
+    return bool((inside.overlap(launched, launched + 1) > 0).mean() > MOSTLY)
 
 
 def _eager_launches(view: View) -> str:
