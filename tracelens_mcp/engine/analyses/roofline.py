@@ -151,4 +151,4 @@ def why_unmodelled(unit: Unit) -> str:
         return "shapes were not recorded. With torch.profiler, set record_shapes=True."
     if depends_on_step(unit.call):
         return "the steps' annotations lack context lengths. Pass `context_tokens`."
-    return "their recorded arguments do not tell the work. docs/cost-models.md shows how to add a model."
+    return "their recorded arguments do not tell the work. Add a cost model, as docs/cost-models.md shows."

@@ -146,6 +146,7 @@ def embedding_backward(call: OpCall, operands: Operands) -> Cost:
     dy, indices = operands.tensor(0), operands.tensor(1)
     if dy.dtype not in FLOATS:
         raise UnreadableError
-    rows = min(indices.numel, operands.integer(5 if "bag" in call.name else 2) or indices.numel)
-    written = bytes_of(rows * dy.dims[-1], dy.type)
-    return streaming_cost("embedding", dy.type, dy.numel, dy.bytes + indices.bytes, written, backward=True)
+    table_rows = operands.integer(5 if "bag" in call.name else 2)
+    written = bytes_of(min(indices.numel, table_rows or indices.numel) * dy.dims[-1], dy.type)
+    sizes = {"backward": True, "table_bytes": bytes_of(table_rows * dy.dims[-1], dy.type) if table_rows else None}
+    return streaming_cost("embedding", dy.type, dy.numel, dy.bytes + indices.bytes, written, **sizes)

@@ -71,6 +71,12 @@ class Operand(NamedTuple):
             expected *= size
         return True
 
+    @property
+    def is_dense(self) -> bool:
+        """Without gaps in some order of its dimensions, as a channels-last tensor is."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.dims, self.strides or (), strict=False))
+        return reach < self.numel or 0 in self.dims
+
 
 NOTHING = Operand()
 

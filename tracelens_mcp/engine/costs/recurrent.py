@@ -16,7 +16,9 @@ _MODE_SLOTS = {
     "aten::miopen_rnn_backward": 10,
 }
 _GATES = (1, 1, 4, 3)  # by mode: ReLU, tanh, LSTM, GRU
-_SEQUENTIAL = "each time step of a recurrent layer waits for the one before, so no kernel comes near its roofline."
+_SEQUENTIAL = (
+    "each time step of a recurrent layer waits for the one before, so the layer cannot come near its roofline."
+)
 
 
 def _category(call: OpCall, kernel: str) -> str:

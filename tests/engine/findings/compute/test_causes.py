@@ -10,6 +10,8 @@ INDEXED = "void at::native::elementwise_kernel<128, 4, F>"
 VECTORISED = "void at::native::vectorized_elementwise_kernel<4, F>"
 BIG, BIG_FP32 = tensor([8192, 8192]), tensor([8192, 8192], "fp32")
 IMAGE = tensor([64, 64, 112, 112])
+CHANNELS_LAST = tensor(IMAGE.dims, strides=[802816, 1, 7168, 64])
+SHORT_ROWS, IDS = tensor([400_000, 96], "fp32"), tensor([4096], "int64")
 
 
 def heads(batch, count, length, width, dtype="bf16"):
@@ -74,17 +76,48 @@ CASES = [
     ("H100", "aten::sum", [BIG, [0]], "reduce", None, "across rows", "dimension 0", "torch.compile"),
     ("H100", "aten::copy_", [BIG_FP32, BIG], INDEXED, None, "casts", "bf16 to fp32", "in bf16"),
     ("H100", "aten::copy_", [BIG, BIG.transposed()], INDEXED, None, "layout", "(1, 8192)", "pass the view"),
-    ("H100", "aten::copy_", [IMAGE, tensor(IMAGE.dims, strides=[802816, 1, 7168, 64])], INDEXED, None,
+    ("H100", "aten::copy_", [IMAGE, CHANNELS_LAST], INDEXED, None,
      "memory formats", "channels_last", "one memory format"),
-    ("H100", "_C::silu_and_mul", [tensor([8, 64]), tensor([8, 128])], "act", None,
-     "little data", "3.07 kB", "also does"),
     ("H100", "aten::cat", [[BIG, BIG], 0], "CatArrayBatchedCopy<c10::BFloat16>", None, "concat", "2 tensors", "slices"),
     ("H100", "aten::add", [BIG, BIG_FP32], INDEXED, None, "different types", "bf16 and fp32", "one dtype"),
     ("H100", "aten::neg", [tensor([8192, 64], strides=[128, 1])], INDEXED, None, "strided", "(128, 1)", "slice"),
     ("H100", "aten::mul", [BIG, tensor([8192, 1])], INDEXED, None, "broadcasts", "8,192 values", "torch.compile"),
     ("H100", "aten::gather", [BIG, 0, tensor([8192, 8192], "int64")], "gather", None, "scattered", "134.22 MB", "sort"),
-    ("H100", "triton_poi_fused_add_0", [BIG, BIG], "triton_poi_fused_add_0", None, "untuned", "pointwise", "DESCENT"),
-    ("H100", "aten::add", [tensor([1024])] * 2, VECTORISED, [2, 1, 1], "too little data", "2 blocks", "larger batch"),
+    ("H100", "triton_poi_fused_add_0", [BIG, BIG], "triton_poi_fused_add_0", None, "generated", "pointwise", "DESCENT"),
+    ("H100", "aten::sum", [CHANNELS_LAST, [0, 2, 3]], "reduce", None, "across rows", "dimensions 0, 2, 3", "compile"),
+    ("H100", "aten::sum", [SHORT_ROWS, [1]], "reduce", None, "short reductions", "400,000 results", "compile"),
+    ("H100", "aten::native_layer_norm", [SHORT_ROWS, [96]], "vectorized_layer_norm_kernel<float>", None,
+     "short rows", "400,000 rows has only 96 values", "many rows"),
+    ("H100", "aten::native_layer_norm_backward", [SHORT_ROWS, SHORT_ROWS, [96]], "layer_norm_grad_input_kernel", None,
+     "short rows", "400,000 rows has only 96 values", "many rows"),
+    ("H100", "aten::native_layer_norm", [BIG, [8192]], "vectorized_layer_norm_kernel<float>", None,
+     "no cause evident", "no cause", "torch.compile"),
+    ("H100", "aten::_log_softmax", [tensor([512, 50_000], "fp32"), 1, False], "cunn_SoftMaxForward<4>", None,
+     "too long", "200.00 kB", "fused cross-entropy"),
+    ("H100", "aten::embedding_dense_backward", [tensor([4096, 1000]), IDS, 50_000], "sum_and_scatter", None,
+     "embedding gradient", "4,096 indices into a dense gradient of 100.00 MB", "torch.compile"),
+    ("H100", "aten::_embedding_bag_dense_backward", [tensor([64, 1000]), IDS, IDS, IDS, IDS, 50_000], "sum", None,
+     "embedding gradient", "100.00 MB", "table-batched"),
+    ("H100", "aten::_embedding_bag", [BIG_FP32, IDS, IDS], "EmbeddingBag", None, "whole rows", "268.44", "one launch"),
+    ("H100", "aten::index_select", [BIG, 0, IDS], "indexSelect", None, "whole rows", "134.22 MB", "fuse it"),
+    ("H100", "aten::index_select", [BIG, 1, IDS], "indexSelect", None, "scattered reads", "134.22 MB", "whole rows"),
+    ("H100", "aten::copy_", [BIG, tensor(BIG.dims, strides=[0, 1])], INDEXED, None,
+     "write out a broadcast", "8,192 values to fill 67,108,864", "broadcast the small"),
+    ("H100", "aten::add", [BIG.transposed(), BIG], INDEXED, None, "strided", "(1, 8192)", ".contiguous() once"),
+    ("H100", "aten::roll", [BIG], "roll_cuda_kernel<float>", None, "torch.roll", "each rolled", "torch.compile"),
+    ("H100", MM, product(2**16, 64, 2**12, "fp32"), "gemm_tilesize128x128x8", None,
+     "little of its tiles", "50% of their area", "max-autotune"),
+    ("H100", MM, CUBE, "triton_tem_fused_mm_0", None, "no cause evident", "no cause", "EXHAUSTIVE"),
+    ("H100", "aten::_scaled_dot_product_cudnn_attention", [*heads(8, 32, 1024, 128)[:3], tensor([8, 1, 1024, 1024])],
+     "cudnn_sdpa", None, "passed as a tensor", "(8, 1, 1024, 1024) mask and scores every pair", "is_causal=True"),
+    ("H100", "triton_tem_fused_flex_attention_0", [BIG], "triton_tem_fused_flex_attention_0", None,
+     "FlexAttention", "block mask", "sparsity()"),
+    ("H100", "aten::_cudnn_rnn", [tensor([8, 16, 64], "fp32"), *[None] * 5, 2, 64, 0, 2, True, 0.0, True, False], "k",
+     None, "time steps", "128 tokens through 2 layers of 64", "larger batch"),
+    ("H100", "aten::native_batch_norm", [tensor([64, 64, 4096])], "batch_norm_collect_statistics_kernel", None,
+     "channels-first", "NCHW", "BatchNorm2d on (N, C, 1, L)"),
+    ("H100", "aten::native_batch_norm", [tensor([8, 64, 32, 32, 32])], "batch_norm_collect_statistics_kernel", None,
+     "channels-first", "NCHW", "channels_last_3d"),
     ("H100", "aten::add", [BIG_FP32] * 2, VECTORISED, None, "poor bandwidth", "805.31 MB", "BF16"),
 ]  # fmt: skip
 
@@ -99,8 +132,7 @@ def test_the_cause_comes_from_the_evidence(findings_of, case):
 
 
 def test_a_channels_last_tensor_is_not_called_strided(findings_of):
-    x = tensor([64, 64, 112, 112], strides=[802816, 1, 7168, 64])
-    [found] = findings_of(repeated("aten::relu", [x], VECTORISED, 500))
+    [found] = findings_of(repeated("aten::relu", [CHANNELS_LAST], VECTORISED, 500))
     assert "poor bandwidth" in found.title
 
 

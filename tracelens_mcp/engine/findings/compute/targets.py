@@ -6,6 +6,7 @@ from tracelens_mcp.engine.analyses.estimate.calibration import calibration_for
 from tracelens_mcp.engine.analyses.least_time import LeastTime
 from tracelens_mcp.engine.costs.model import Cost
 from tracelens_mcp.engine.findings.compute.open_work import OpenWork
+from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.hardware.arch import Arch
 from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
@@ -13,6 +14,7 @@ from tracelens_mcp.engine.trace.columns import Floats, Ints, Mask
 _LEAST_SHARE = 0.7
 _STREAMING_SHARE = 0.75
 _GEMM_SHARE = 0.8
+SHORT_NS = 10_000  # with less work than this, a kernel's ramp and tail are much of its time
 _STREAMING_CATEGORIES = ("elementwise", "triton", "optimizer", "multi_tensor_apply", "gemm")
 
 
@@ -37,6 +39,13 @@ def attainable_shares(open_work: OpenWork, rows: Ints, arch: Arch) -> Floats:
         for work in map(open_work.work, rows[alike.first].tolist())
     ]
     return np.array(shares, np.float64)[alike.of_row]
+
+
+def is_short(work: Work) -> bool:
+    """It has little work, and takes no longer than half speed and a generous fixed cost for each kernel explain."""
+    if work.limit is None or work.limit.time_ns >= SHORT_NS:
+        return False
+    return 1000 * work.call_us <= 2 * work.limit.time_ns + SHORT_NS * work.kernels_per_call
 
 
 def is_tiny(open_work: OpenWork) -> Mask:

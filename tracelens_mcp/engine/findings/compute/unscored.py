@@ -106,7 +106,9 @@ _BUILDERS = (_above_roofline, _unmodelled, _tiny_launches, _full_precision)
 def _why_no_roofline(work: Work) -> str:
     cost, arch = work.unit.cost, work.case.arch
     if work.is_bare_replay:
-        return "these kernels were replayed from a graph. Profile the graph's capture, and pass it as `capture`."
+        view = work.case.view
+        how = view.trace.how_to_see_into_graph(int(view.rows[work.typical_event]))
+        return f"these kernels were replayed from a graph. To see their ops, {how}."
     if work.unit.call is None:
         return (
             "these kernels have no op, so no shapes. For a PyTorch program, record with torch.profiler, CPU "
@@ -120,4 +122,4 @@ def _why_no_roofline(work: Work) -> str:
         return "the GPU's model is not known. Pass `arch`."
     if work.limit is None:
         return f"{arch.name} has no known {cost.math} rate. Pass an arch file that gives one as `arch`."
-    return "only the bytes of this op's arguments are known. docs/cost-models.md shows how to add a model."
+    return "only the bytes of this op's arguments are known. Add a cost model, as docs/cost-models.md shows."

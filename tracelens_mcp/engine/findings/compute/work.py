@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tracelens_mcp.engine.analyses.compile import compilation_of
 from tracelens_mcp.engine.analyses.gpu_model import vendor_of
 from tracelens_mcp.engine.analyses.least_time import limit_of
 from tracelens_mcp.engine.analyses.owners import UNATTRIBUTED, by_module
@@ -19,7 +20,7 @@ from tracelens_mcp.engine.results.base import Vendor
 from tracelens_mcp.engine.text import shorten
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.naming import brief_kernel, named
-from tracelens_mcp.engine.trace.tables import GpuKind
+from tracelens_mcp.engine.trace.tables import GpuKind, HostKind
 
 _BIAS_FIRST = ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
 
@@ -163,6 +164,19 @@ class Work:
         """Replayed from a graph whose capture was not given."""
         return self.unit.call is None and bool(self.case.view.gpu.in_graph[self.typical_event])
 
+    @cached_property
+    def callers(self) -> list[str]:
+        """The ops around its op at the typical launch, innermost first."""
+        view = self.case.view
+        trace, op = view.trace, view.gpu.op.item(self.typical_event)
+        around = reversed(trace.ancestors(op)) if op >= 0 else ()
+        return [trace.host_name(row) for row in around if trace.host.kind[row] == HostKind.OP]
+
+    @property
+    def is_compiled(self) -> bool:
+        """Launched by code that torch.compile made."""
+        return bool(compilation_of(self.case.view).compiled[self.typical_event])
+
     @property
     def is_backward(self) -> bool:
         return bool(self.case.view.gpu.backward[self.typical_event])
@@ -180,10 +194,10 @@ class Work:
     @property
     def label(self) -> str:
         """The op and its leading shapes."""
-        telling = [shape for shape in dict.fromkeys(self.shapes) if not shape.startswith(("() ", "(0) "))]
+        telling = [shape for shape in dict.fromkeys(self.shapes) if not shape.startswith(("() ", "(0) ", "[()"))]
         if self.model == "gemm" and self.unit.name in _BIAS_FIRST:
             telling = self.shapes[1:]
-        shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention", "paged_attention") else 3])
+        shapes = ", ".join(telling[: 1 if self.model in ("norm", "attention", "paged_attention", "rnn") else 3])
         return f"{self.name} {shorten(shapes, 75)}".rstrip()
 
 

@@ -93,6 +93,37 @@ def slow_backend(work: Work) -> Diagnosis | None:
     )
 
 
+def explicit_mask(work: Work) -> Diagnosis | None:
+    sizes = work.sizes
+    if work.model != "attention" or sizes["Sq"] == 1 or sizes["Sk"] in (sizes["dqk"], sizes["dv"]):
+        return None
+    mask = next((each for each in work.operands.tensors if each.dims[2:] == (sizes["Sq"], sizes["Sk"])), None)
+    if mask is None:
+        return None
+    # It skips the mask only after a look at its values, which a compiled graph cannot take.
+    built = work.is_compiled and "transformers/" in (work.source or "")
+    switch = ' Transformers builds one whenever it is compiled, unless attn_implementation="flash_attention_2".' * built
+    return Diagnosis(
+        "a mask or bias passed as a tensor",
+        f"It reads a {mask.dims} mask{'' if sizes['causal'] else ' and scores every pair, masked or not'}.",
+        "if the mask is only causal, pass is_causal=True in its place, which skips half the work; write any other "
+        f"pattern as a flex_attention mask or score_mod.{switch}",
+        "A kernel cannot know what a tensor masks. It loads a tile of it for every tile of scores, and skips none.",
+    )
+
+
+def flex(work: Work) -> Diagnosis | None:
+    if not work.runs(r"^triton_\w*flex_(attention|decoding)"):
+        return None
+    return Diagnosis(
+        "FlexAttention, whose work depends on its mask",
+        "The trace does not hold the block mask, so whether this is slow cannot be told.",
+        'compile it with mode="max-autotune-no-cudagraphs" to search its tile sizes, and check with '
+        "block_mask.sparsity() that it skips the share of blocks that you expect.",
+        "It skips only blocks that are wholly masked, and by default runs with one preset tile size.",
+    )
+
+
 def narrow_heads(work: Work) -> Diagnosis | None:
     if work.model != "attention" or work.sizes["dqk"] > 64:
         return None
@@ -108,7 +139,10 @@ def narrow_heads(work: Work) -> Diagnosis | None:
     )
 
 
-CAUSES: tuple[Diagnose, ...] = (in_fp32, too_few_blocks, odd_head_size, short_sequences, slow_backend, narrow_heads)
+CAUSES: tuple[Diagnose, ...] = (
+    *(flex, in_fp32, too_few_blocks, odd_head_size),
+    *(short_sequences, slow_backend, explicit_mask, narrow_heads),
+)
 
 
 def _keys(work: Work) -> int:

@@ -29,11 +29,12 @@ def depthwise(work: Work) -> Diagnosis | None:
         return None
     layout = "" if sizes["layout"] == "channels_last" else f"{channels_last(work)}, and "
     each = sizes["C_in"] // sizes["groups"]
+    fuse = "" if work.is_compiled else f"; {compile_it(work, ' to fuse the norm and activation after it')}"
     return Diagnosis(
         "depthwise convolution" if each == 1 else "narrow groups",
         f"Its {sizes['groups']:,} groups have {plural(each, 'channel')} each, so the {_filter(work)} {_type(work)} "
         "filter cannot use the matrix units.",
-        f"{layout}{tune_convolutions(work)}; {compile_it(work)} to fuse the norm and activation after it.",
+        f"{layout}{tune_convolutions(work)}{fuse}.",
         "With no sum over channels there is no matrix product. It is a stencil, at best as fast as memory.",
     )
 

@@ -5,6 +5,7 @@ import re
 from tracelens_mcp.engine.analyses.estimate import Product, Tiling, misaligned
 from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, half_precision, tune_gemms
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
+from tracelens_mcp.engine.findings.compute.targets import is_short
 from tracelens_mcp.engine.findings.compute.work import Work
 from tracelens_mcp.engine.text import plural, size
 
@@ -23,11 +24,11 @@ def small_matrices(work: Work) -> Diagnosis | None:
         return None
     tiling = _tiling(work)
     filled = f", which fill {tiling.tile_fill:.1%} of the kernel's {_tile(tiling)} tile" if tiling else ""
+    compiled = "" if work.is_compiled else f" and {compile_it(work)}"
     return Diagnosis(
         "a large batch of very small matrices",
         f"It is {product.batch:,} products of {product.m}×{product.k} by {product.k}×{product.n}{filled}.",
-        f"write it as a broadcast multiply and a sum and {compile_it(work)}; if it is attention, call "
-        "scaled_dot_product_attention.",
+        f"write it as a broadcast multiply and a sum{compiled}; if it is attention, call scaled_dot_product_attention.",
         "A GEMM kernel gives each matrix at least one whole tile, and computes the padding too.",
         changes_shape=True,
     )
@@ -148,6 +149,18 @@ def partial_wave(work: Work) -> Diagnosis | None:
     )
 
 
+def narrower_than_a_tile(work: Work) -> Diagnosis | None:
+    if work.is_memory_bound or (tiling := _tiling(work)) is None or tiling.tile_fill > 0.7:
+        return None
+    return Diagnosis(
+        "an output that fills little of its tiles",
+        f"Its {tiling.product.m}×{tiling.product.n} output is cut into tiles of {_tile(tiling)}, so "
+        f"{1 - tiling.tile_fill:.0%} of their area is padding.",
+        f"{tune_gemms(work)}, or merge it with any product that takes the same input.",
+        "A tile that holds one row of output takes as long as a full one.",
+    )
+
+
 def transposed_tf32(work: Work) -> Diagnosis | None:
     if not work.runs(r"^sm90_xmma_gemm_\w*tf32\w*_nt_"):
         return None
@@ -161,7 +174,7 @@ def transposed_tf32(work: Work) -> Diagnosis | None:
 
 def little_work(work: Work) -> Diagnosis | None:
     product = _product(work)
-    if product is None or work.limit is None or work.limit.time_ns > 10_000:
+    if product is None or work.limit is None or not is_short(work):
         return None
     return Diagnosis(
         "products too small to reach full speed",
@@ -173,7 +186,7 @@ def little_work(work: Work) -> Diagnosis | None:
 
 CAUSES: tuple[Diagnose, ...] = (
     *(small_matrices, just_past_a_tile, unaligned, reading_weights),
-    *(skinny, too_few_tiles, partial_wave, transposed_tf32, little_work),
+    *(skinny, too_few_tiles, partial_wave, transposed_tf32, little_work, narrower_than_a_tile),
 )
 
 

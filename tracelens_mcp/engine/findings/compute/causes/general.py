@@ -2,7 +2,14 @@
 
 from tracelens_mcp.engine.analyses.timeline import timeline_of
 from tracelens_mcp.engine.findings.compute.causes import attention, gemm
-from tracelens_mcp.engine.findings.compute.causes.settings import compile_it, fuse_it, tune_convolutions, tune_gemms
+from tracelens_mcp.engine.findings.compute.causes.settings import (
+    COMPILED_OPTIMIZER,
+    can_be_generated,
+    compile_it,
+    fuse_it,
+    tune_convolutions,
+    tune_gemms,
+)
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
 from tracelens_mcp.engine.findings.compute.open_work import Works
 from tracelens_mcp.engine.findings.compute.work import Work, function_name
@@ -69,7 +76,9 @@ def _worth_a_try(work: Work) -> str | None:
         return tune_convolutions(work)
     if category.startswith("sdpa"):
         return attention.other_backend(work)
-    return f"{compile_it(work)}, which writes a kernel for this shape" if work.unit.name.startswith("aten::") else None
+    if category == "optimizer" and work.unit.name.startswith("aten::"):
+        return f"compare this fused optimizer with {COMPILED_OPTIMIZER}"
+    return compile_it(work, ", which writes a kernel for this shape") if can_be_generated(work) else None
 
 
 def long_tail(shapes: int) -> Diagnosis:
@@ -131,10 +140,15 @@ def above_roofline(work: Work) -> Diagnosis:
 
 
 def no_roofline(work: Work, reason: str) -> Diagnosis:
-    kernel = f"Its main kernel is {function_name(work.kernel)}. " if work.unit.call else ""
+    """`reason` is a sentence, which another may follow that says what to do."""
+    kernel = (
+        f"Its main kernel is {function_name(work.kernel)}. " if work.unit.call and work.kernel != work.unit.name else ""
+    )
+    why, _, step = reason.removesuffix(".").partition(". ")
+    counters = "capture its kernel's counters with the command in this finding's detail, which needs no roofline."
     return Diagnosis(
         "much time with no roofline",
-        f"{kernel}Whether that is slow cannot be told from this trace.",
-        f"find out whether it is slow: {reason} Or measure it with the capture command in this finding's detail.",
+        f"{kernel}Whether that is slow cannot be told from this trace: {why}.",
+        f"{step}. Or {counters}" if step else counters,
         "A roofline needs the op's FLOPs and bytes, and the GPU's ceilings.",
     )

@@ -1,88 +1,33 @@
-"""Why an op that only moves data is slow: elementwise ops, copies, indexing, optimizers and generated kernels."""
+"""Why an op that only moves data is slow: elementwise ops, optimizers and generated kernels."""
 
-from math import prod
+import re
 
-from tracelens_mcp.engine.costs.dtypes import SIZES
-from tracelens_mcp.engine.costs.operands import Operand
-from tracelens_mcp.engine.findings.compute.causes.settings import channels_last, compile_it, fuse_it
+from tracelens_mcp.engine.findings.compute.causes.copies import DENSE_ONCE, NOT_VECTORISED
+from tracelens_mcp.engine.findings.compute.causes.settings import COMPILED_OPTIMIZER, channels_last, compile_it, fuse_it
 from tracelens_mcp.engine.findings.compute.diagnosis import Diagnose, Diagnosis
+from tracelens_mcp.engine.findings.compute.targets import SHORT_NS, is_short
 from tracelens_mcp.engine.findings.compute.work import Work, function_name
 from tracelens_mcp.engine.text import plural, size
 
 _INDEXED_KERNEL = r"(?<![a-z_])elementwise_kernel(_manual_unroll)?<\d+, ?\d+"
-_SHORT_NS = 10_000
-_NOT_VECTORISED = (
-    "PyTorch uses wide loads only when all operands are dense and have one shape and type. Otherwise it works out "
-    "each element's address, and loads it alone."
-)
-
-
-def cast(work: Work) -> Diagnosis | None:
-    target, source = work.operands.at(0), work.operands.at(1)
-    if work.unit.name != "aten::copy_" or not source.dtype or not target.dtype or source.dtype == target.dtype:
-        return None
-    shorter = min(source.type, target.type, key=SIZES.__getitem__)
-    return Diagnosis(
-        "dtype casts",
-        f"It only casts {source.dtype} to {target.dtype}.",
-        f"{compile_it(work)}, which folds the cast into the kernel beside it, or keep the tensor in {shorter} on "
-        "both sides if accuracy allows.",
-        "A cast on its own is a full read and write that computes nothing.",
-    )
-
-
-def layout_copy(work: Work) -> Diagnosis | None:
-    loose = [operand for operand in work.operands[:2] if not operand.is_contiguous]
-    if work.unit.name != "aten::copy_" or not loose:
-        return None
-    view = loose[-1]
-    if len(view.dims) == 4 and view.strides and view.strides[1] == 1 and _is_dense(view):
-        return Diagnosis(
-            "copies between memory formats",
-            f"It copies to or from strides {view.strides}, which are those of channels_last.",
-            "keep one memory format from the data loader to the last convolution.",
-            _NOT_VECTORISED,
-        )
-    return Diagnosis(
-        "copies that only change the layout",
-        f"It copies a view with strides {view.strides}, as .contiguous() or a reshape after a transpose does.",
-        f"{compile_it(work)}, which writes this gradient in the layout that its reader needs."
-        if work.is_backward
-        else f"pass the view on as it is, since matmul and fused attention take strides, or {compile_it(work)}.",
-        _NOT_VECTORISED,
-    )
-
-
-def concatenation(work: Work) -> Diagnosis | None:
-    if not work.runs("CatArrayBatchedCopy"):
-        return None
-    parts = work.operands.at(0).items
-    loose = sum(not part.is_contiguous for part in parts)
-    views = f". With {plural(loose, 'strided view')} among them, the vectorised kernel cannot run" if loose else ""
-    return Diagnosis(
-        "concatenation",
-        f"It only copies {plural(len(parts), 'tensor') if parts else 'tensors'} into one{views}.",
-        f"{compile_it(work)}, which writes this gradient of a split or an unbind in place."
-        if work.is_backward
-        else f"have the producers write into slices of one buffer, or {compile_it(work)}, which does so.",
-        "A concatenation computes nothing, and its general kernel works out an address for every element.",
-    )
+_COSTLY = r"gelu|erf|tanh|exp|log(?!ical)|sin|cos|sigmoid|silu|mish|softplus"
 
 
 def strided(work: Work) -> Diagnosis | None:
     if work.library != "ATen" or work.runs("vectorized"):
         return None
-    loose = next((operand for operand in work.operands.tensors if not _is_dense(operand)), None)
+    loose = next((operand for operand in work.operands.tensors if not operand.is_dense), None)
     orders = {operand.strides for operand in work.operands.tensors if operand.dims == work.operands.at(0).dims}
     if loose is None and len(orders) > 1 and work.runs(_INDEXED_KERNEL):
         loose = next((operand for operand in work.operands.tensors if not operand.is_contiguous), None)
     if loose is None or loose.stored < loose.numel:
         return None
+    fix = DENSE_ONCE if loose.is_dense else "do it before the slice, while the tensor is dense"
     return Diagnosis(
         "strided operands",
         f"The {loose.dims} operand is a view with strides {loose.strides}, so loads are not vectorised.",
-        f"do it before the transpose or slice, while the tensor is dense, or {compile_it(work)}.",
-        _NOT_VECTORISED,
+        f"{fix}. Or {compile_it(work)}.",
+        NOT_VECTORISED,
     )
 
 
@@ -96,8 +41,8 @@ def broadcast(work: Work) -> Diagnosis | None:
         "broadcasts, which are not vectorised",
         f"Broadcasting {plural(sized[0].stored, 'value')} over {work.sizes['elements']:,} puts it on the kernel "
         "that indexes each element.",
-        f"{compile_it(work)}, which vectorises the broadcast and fuses it with its neighbours.",
-        _NOT_VECTORISED,
+        f"{compile_it(work, ', which vectorises the broadcast and fuses it with its neighbours')}.",
+        NOT_VECTORISED,
     )
 
 
@@ -109,7 +54,7 @@ def mixed_types(work: Work) -> Diagnosis | None:
         "operands of different types",
         f"It mixes {' and '.join(types)}, so each element is converted as it is loaded.",
         f"give the operands one dtype where they are made, or {compile_it(work)}.",
-        _NOT_VECTORISED,
+        NOT_VECTORISED,
     )
 
 
@@ -120,43 +65,7 @@ def indexed_kernel(work: Work) -> Diagnosis | None:
         "kernels that are not vectorised",
         "It ran on ATen's general elementwise kernel, so an operand is strided, broadcast or of another type.",
         f"make its operands dense and alike, or {compile_it(work)}.",
-        _NOT_VECTORISED,
-    )
-
-
-def sorted_scatter(work: Work) -> Diagnosis | None:
-    if not work.runs("indexing_backward_kernel"):
-        return None
-    return Diagnosis(
-        "an accumulating index_put, which serialises repeated indices",
-        "It ran on indexing_backward_kernel, the gradient of x[indices].",
-        "index with torch.index_select or F.embedding in the forward pass, whose gradients add in parallel.",
-        "That kernel sorts the indices, then one warp adds up all the rows that share an index.",
-    )
-
-
-def embedding_gradient(work: Work) -> Diagnosis | None:
-    if work.model != "embedding" or not work.sizes.get("backward"):
-        return None
-    return Diagnosis(
-        "a dense embedding gradient, made by sorting",
-        f"It sorts {work.operands.at(1).numel:,} indices and sums their rows in {work.kernels_per_call:.0f} kernels, "
-        f"into a {size(work.sizes['output_bytes'])} gradient.",
-        f"{compile_it(work)}, which adds the rows in one kernel; for a very large table, pass sparse=True.",
-        "Sorting makes the sum repeatable, and takes many short kernels.",
-    )
-
-
-def scattered_access(work: Work) -> Diagnosis | None:
-    table = work.operands.at(0)
-    if work.unit.category not in ("indexing", "embedding") or not work.unit.name.startswith("aten::") or not table.dims:
-        return None
-    return Diagnosis(
-        "scattered reads and writes",
-        f"It follows indices into a {table.dims} tensor of {size(table.bytes)}.",
-        "sort and deduplicate the indices, and move whole rows (index_select, index_add_), not single elements.",
-        "Memory is fetched in whole cache lines, and writes to a repeated index wait for each other.",
-        "The roofline assumes sequential access, which random indices cannot reach.",
+        NOT_VECTORISED,
     )
 
 
@@ -177,18 +86,18 @@ def tensor_lists(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "launches with too few blocks",
         grid.strip(),
-        "keep small parameters in one flat buffer, or put the optimizer's step under torch.compile.",
+        f"keep small parameters in one flat buffer, or try {COMPILED_OPTIMIZER}.",
         "A launch takes a limited number of tensors in 64K-element blocks, so small tensors leave the GPU idle.",
     )
 
 
 def generated_kernel(work: Work) -> Diagnosis | None:
-    if not work.runs(r"^triton_(poi|red|per)_") or work.limit is None or work.limit.time_ns < _SHORT_NS:
+    if not work.runs(r"^triton_(poi|red|per)_") or work.limit is None or work.limit.time_ns < SHORT_NS:
         return None
     kind = "pointwise" if work.runs("^triton_poi") else "reduction"
     grid = f" in {plural(work.blocks, 'block')}" if work.blocks else ""
     return Diagnosis(
-        "generated kernels with untuned block sizes",
+        "generated kernels below full bandwidth",
         f"This {kind} kernel from Inductor covers {work.sizes.get('elements', 0):,} elements{grid}.",
         "recompile with TORCHINDUCTOR_COORDINATE_DESCENT_TUNING=1, and read its loads with TORCH_LOGS=output_code.",
         "Inductor picks block sizes from a short list unless it is asked to search.",
@@ -202,14 +111,14 @@ def pooling(work: Work) -> Diagnosis | None:
     return Diagnosis(
         "max pooling with 64-bit indices",
         f"{function_name(work.kernel)} visits each window element by element, with an int64 index for every output.",
-        f"{layout}{compile_it(work)}, which keeps 8-bit offsets and fuses it with the activation.",
+        f"{layout}{compile_it(work, ', which keeps 8-bit offsets and fuses it with the activation')}.",
         "Overlapping windows read each element several times, in loads that are not vectorised.",
     )
 
 
 def little_data(work: Work) -> Diagnosis | None:
     cost = work.unit.cost
-    if cost is None or work.limit is None or work.limit.time_ns >= _SHORT_NS:
+    if cost is None or not is_short(work):
         return None
     blocks, units = work.blocks, work.compute_units
     grid = f", in {plural(blocks, 'block')} for {work.all_compute_units}" if blocks and units and blocks < units else ""
@@ -221,9 +130,35 @@ def little_data(work: Work) -> Diagnosis | None:
     )
 
 
+def rolling(work: Work) -> Diagnosis | None:
+    if not work.runs("roll_cuda_kernel"):
+        return None
+    return Diagnosis(
+        "torch.roll, which copies element by element",
+        "It ran on roll_cuda_kernel, which makes one pass over the tensor for each rolled dimension.",
+        f"{compile_it(work, ', which turns the shift into an index in the kernel that reads it')}.",
+        "Each thread works out one address with 64-bit divisions, and moves one element.",
+    )
+
+
+def costly_function(work: Work) -> Diagnosis | None:
+    if not work.runs("vectorized_elementwise_kernel") or work.sizes.get("dtype") not in ("bf16", "fp16"):
+        return None
+    if not re.match(_COSTLY, work.unit.name.removeprefix("aten::")) or (work.efficiency or 0) < 0.4:
+        return None
+    return Diagnosis(
+        "costly arithmetic on each element",
+        "Its loads are vectorised, but it evaluates a transcendental function in FP32 for every two-byte value.",
+        f"{fuse_it(work)}.",
+        "The roofline counts a few operations for each element. This takes tens, which memory no longer hides.",
+    )
+
+
 def dense_but_slow(work: Work) -> Diagnosis | None:
     cost = work.unit.cost
     if cost is None or not work.runs("vectorized_elementwise_kernel") or not work.is_memory_bound:
+        return None
+    if work.limit and work.limit.time_ns < SHORT_NS:
         return None
     shorter = " Keeping these tensors in BF16 would halve the bytes." if work.sizes.get("dtype") == "fp32" else ""
     return Diagnosis(
@@ -237,15 +172,6 @@ def dense_but_slow(work: Work) -> Diagnosis | None:
 
 
 CAUSES: tuple[Diagnose, ...] = (
-    *(cast, layout_copy, concatenation, sorted_scatter, embedding_gradient, scattered_access),
-    *(tensor_lists, generated_kernel, pooling),
-    *(mixed_types, strided, broadcast, indexed_kernel, little_data, dense_but_slow),
+    *(tensor_lists, generated_kernel, pooling, rolling),
+    *(mixed_types, strided, broadcast, indexed_kernel, little_data, costly_function, dense_but_slow),
 )
-
-
-def _is_dense(operand: Operand) -> bool:
-    """Without gaps in some order of its dimensions, as a channels-last tensor is."""
-    if operand.strides is None:
-        return True
-    reach = sum((length - 1) * stride for length, stride in zip(operand.dims, operand.strides, strict=True))
-    return reach + 1 <= prod(operand.dims) or 0 in operand.dims
