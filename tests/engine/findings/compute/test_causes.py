@@ -85,7 +85,7 @@ CASES = [
     ("H100", "aten::gather", [BIG, 0, tensor([8192, 8192], "int64")], "gather", None, "scattered", "134.22 MB", "sort"),
     ("H100", "triton_poi_fused_add_0", [BIG, BIG], "triton_poi_fused_add_0", None, "generated", "pointwise", "DESCENT"),
     ("H100", "aten::sum", [CHANNELS_LAST, [0, 2, 3]], "reduce", None, "across rows", "dimensions 0, 2, 3", "compile"),
-    ("H100", "aten::sum", [SHORT_ROWS, [1]], "reduce", None, "short reductions", "400,000 results", "compile"),
+    ("H100", "aten::sum", [SHORT_ROWS, [1], False], "reduce", None, "short reductions", "only 96", "compile"),
     ("H100", "aten::native_layer_norm", [SHORT_ROWS, [96]], "vectorized_layer_norm_kernel<float>", None,
      "short rows", "400,000 rows has only 96 values", "many rows"),
     ("H100", "aten::native_layer_norm_backward", [SHORT_ROWS, SHORT_ROWS, [96]], "layer_norm_grad_input_kernel", None,
