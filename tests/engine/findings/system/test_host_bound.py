@@ -12,6 +12,7 @@ from tracelens_mcp.synthetic import TraceBuilder
         (lambda b: b.frame("transformers/generation/utils.py", 1, "generate"), "aten::mm", '="static"'),
         (lambda b: b.annotation("Optimizer.step#AdamW.step"), "aten::_foreach_add_", "build it with fused=True"),
         (lambda b: b.annotation("Optimizer.step#AdamW.step"), "aten::_fused_adamw_", "capturable=True"),
+        (lambda b: b.annotation("Optimizer.step#RMSprop.step"), "aten::_foreach_add_", "capturable=True"),
     ],
 )
 def test_host_time_that_compiling_the_model_would_leave_gets_its_own_fix(opened, around, op, says):

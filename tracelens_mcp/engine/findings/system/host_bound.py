@@ -36,7 +36,8 @@ LONG_GAP_NS = 1_000_000  # no launch costs this much: the host did something els
 LEADING_SITE_PCT = 20
 FEW_LATE_SHARE = 0.1
 
-_FUSED_OPTIMIZERS = ("aten::_fused_ada", "aten::_fused_sgd")
+_FUSABLE_STEP = re.compile(r"Optimizer\.step#(AdamW?|SGD)\.")
+_FUSED_OP = re.compile(r"aten::_fused_(adam|sgd)")
 _RECURRENT_OP = re.compile(r"aten::(_cudnn|miopen)_rnn")
 _RANGES = {"pytorch": "with_stack=True", "xplane": "jax.profiler.TraceAnnotation ranges"}
 _GRAPHS = {"nvidia": "CUDA graph", "amd": "HIP graph", None: "CUDA or HIP graph"}
@@ -112,8 +113,8 @@ def _optimizer_share(view: View, idle: Intervals) -> str:
     updating = time_of(trace, np.flatnonzero(named(trace.names, trace.host.name, is_optimizer_step)))
     if (pct := 100 * (idle & updating).total / idle.total) < LEADING_SITE_PCT:
         return ""
-    is_fused = any(name.startswith(_FUSED_OPTIMIZERS) for name in trace.names)
-    fix = "capture it in a graph too (capturable=True)" if is_fused else "build it with fused=True"
+    can_fuse = any(map(_FUSABLE_STEP.match, trace.names)) and not any(map(_FUSED_OP.match, trace.names))
+    fix = "build it with fused=True" if can_fuse else "capture it in a graph too (capturable=True, where it has that)"
     return f" {pct:.0f}% of the wait is in the optimizer's step: {fix}."
 
 

@@ -95,20 +95,32 @@ def slow_backend(work: Work) -> Diagnosis | None:
 
 def explicit_mask(work: Work) -> Diagnosis | None:
     sizes = work.sizes
-    if work.model != "attention" or sizes["Sq"] == 1 or sizes["Sk"] in (sizes["dqk"], sizes["dv"]):
+    if not sizes.get("masked") or sizes["Sq"] == 1:
         return None
-    mask = next((each for each in work.operands.tensors if each.dims[2:] == (sizes["Sq"], sizes["Sk"])), None)
-    if mask is None:
-        return None
-    # It skips the mask only after a look at its values, which a compiled graph cannot take.
+    pairs = "" if sizes["causal"] else ", and scores every pair, masked or not"
+    dropout = " It also applies dropout." * sizes["dropout"]
+    # Transformers skips the mask only after a look at its values, which a compiled graph cannot take.
     built = work.is_compiled and "transformers/" in (work.source or "")
     switch = ' Transformers builds one whenever it is compiled, unless attn_implementation="flash_attention_2".' * built
     return Diagnosis(
         "a mask or bias passed as a tensor",
-        f"It reads a {mask.dims} mask{'' if sizes['causal'] else ' and scores every pair, masked or not'}.",
+        f"It reads a mask for its {sizes['Sq']:,}×{sizes['Sk']:,} scores{pairs}.{dropout}",
         "if the mask is only causal, pass is_causal=True in its place, which skips half the work; write any other "
         f"pattern as a flex_attention mask or score_mod.{switch}",
         "A kernel cannot know what a tensor masks. It loads a tile of it for every tile of scores, and skips none.",
+    )
+
+
+def score_dropout(work: Work) -> Diagnosis | None:
+    if not work.sizes.get("dropout"):
+        return None
+    return Diagnosis(
+        "dropout on the attention scores",
+        f"Its dropout_p is above 0, so it draws a random number for every score, over {plural(_keys(work), 'key')}.",
+        f"set the attention dropout to 0 if the model trains well without it; otherwise {other_backend(work)}.",
+        "The random numbers come from the vector units, which the softmax already keeps busy, and are drawn again "
+        "in the backward pass.",
+        "Removing it changes the training, and closes only part of the gap.",
     )
 
 
@@ -141,7 +153,7 @@ def narrow_heads(work: Work) -> Diagnosis | None:
 
 CAUSES: tuple[Diagnose, ...] = (
     *(flex, in_fp32, too_few_blocks, odd_head_size),
-    *(short_sequences, slow_backend, explicit_mask, narrow_heads),
+    *(short_sequences, slow_backend, explicit_mask, score_dropout, narrow_heads),
 )
 
 
