@@ -30,6 +30,7 @@ def main() -> NoReturn:
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP on purpose
             signal.signal(number, _unwind)
     collect_rarely()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin at numpy's import, and nothing here uses them
     status = run(sys.argv[1:])
     gc.freeze()  # or the interpreter searches every object for cycles once more on its way out
     sys.exit(status)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tracelens_mcp.engine.cores import has_spare_core, usable_cores
 from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.loading.cache import Cache
 from tracelens_mcp.engine.loading.fingerprint import fingerprint
@@ -38,7 +39,9 @@ class Parsed:
     notice: Notice | None = None
 
 
-def parse(source: Source, cache_folder: Path) -> Parsed:
+def parse(source: Source, cache_folder: Path, alone: bool = False) -> Parsed:
+    """`alone` says that no other input is being parsed beside it."""
+    has_spare_core.set(alone and usable_cores() > 1)
     raw = format_named(source.input.format).read(source.input.files)
     recordings = []
     while raw:  # let go of each rank's raw tables as soon as it is linked

@@ -11,10 +11,12 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from tracelens_mcp.engine.cores import usable_cores
 from tracelens_mcp.engine.errors import TraceLensError
 from tracelens_mcp.engine.loading import worker
 from tracelens_mcp.engine.progress import Cancelled, check_cancelled, do_chores, report_progress
@@ -25,12 +27,24 @@ POLL_S = 0.1
 IDLE_S = 5.0  # how long a process waits for another small task
 MAX_PROCESSES = 8
 HEAVY_INPUT_BYTES = 2 * 2**20
+CHORES_LEAD_S = 0.6
+_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc otherwise returns each chunk's memory to the system, and faults it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+}
+
+
+def _core_is_free_soon(share: float, elapsed_s: float) -> bool:
+    """Reading may take two cores; linking, which follows, takes one. Work that reports no progress takes one too."""
+    return elapsed_s * (1 - share) / share < CHORES_LEAD_S if share else elapsed_s > CHORES_LEAD_S
 
 
 class _Process:
     def __init__(self, *modules: str) -> None:
         """It imports `modules` while it waits for its first call."""
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        environment = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", worker.__name__, *modules],
             stdin=subprocess.PIPE,
@@ -101,8 +115,7 @@ class Pool:
     """At most one process per core, shared by all calls."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = min(cores, MAX_PROCESSES)
+        self._size = min(usable_cores(), MAX_PROCESSES)
         self._slots = threading.Semaphore(self._size)
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
@@ -117,6 +130,7 @@ class Pool:
         After `heavy` work the processes end at once, so that their memory is free for the analysis.
         """
         stop, shares = threading.Event(), [0.0] * len(calls)
+        start = time.monotonic()
 
         def run(position: int) -> T | TraceLensError:
             outcome = self._call(function, calls[position], stop, lambda share, _: shares.__setitem__(position, share))
@@ -127,8 +141,9 @@ class Pool:
             futures = [threads.submit(run, position) for position in range(len(calls))]
             try:
                 while wait(futures, timeout=POLL_S).not_done:
-                    report_progress(sum(shares) / len(shares), label)
-                    do_chores()
+                    report_progress(share := sum(shares) / len(shares), label)
+                    if not heavy or _core_is_free_soon(share, time.monotonic() - start):
+                        do_chores()
                 check_cancelled()
                 return [future.result() for future in futures]
             finally:

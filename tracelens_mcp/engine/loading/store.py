@@ -137,7 +137,8 @@ class Store:
             keys = [source.key for source in missing]
             return cluster.map(_summarise_in_worker, [(source,) for source in missing], label, keys)
         heavy = sum(source.size_bytes for source in missing) > HEAVY_INPUT_BYTES
-        return self.pool.map(parse, [(source, self.cache.folder) for source in missing], label, heavy)
+        alone = len(missing) == 1 and not self._in_worker
+        return self.pool.map(parse, [(source, self.cache.folder, alone) for source in missing], label, heavy)
 
     def _known(self, key: str) -> Parsed | TraceLensError | None:
         remembered = self._uncached.get(key) or self._summaries.get(key)

@@ -8,6 +8,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
@@ -19,10 +20,12 @@ from tracelens_mcp.engine.progress import Watcher, watched_by
 T = TypeVar("T")
 
 SETTINGS_PREFIX = "TRACELENS_"
+PROGRESS_EVERY_S = 0.1
 
 
 def main() -> None:
     collect_rarely()
+    sys.setswitchinterval(0.001)  # threads that only move bytes should not wait long for the decoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
@@ -37,7 +40,15 @@ def main() -> None:
             pickle.dump((kind, payload), replies, protocol=pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
-    with watched_by(Watcher(lambda share, message: send("progress", (share, message)))):
+    last_sent = -PROGRESS_EVERY_S
+
+    def send_progress(share: float, message: str) -> None:
+        nonlocal last_sent
+        if (now := time.monotonic()) - last_sent >= PROGRESS_EVERY_S or share >= 1:
+            last_sent = now
+            send("progress", (share, message))
+
+    with watched_by(Watcher(send_progress)):
         while True:
             send("done", outcome_of(functools.partial(_run, requests.get())))
 

@@ -66,12 +66,26 @@ class Table:
         """A copy with some columns changed. Columns are shared and may be read-only: never write into one."""
         return self.of(**{**self.columns(), **changed})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A column that holds one value stays that small in a pickle, and after it."""
+        columns = {name: array[:1] if _is_uniform(array) else array for name, array in self.columns().items()}
+        return _unpickled, (type(self), len(self), columns)
+
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.columns().values() if not _is_uniform(array))
+
+
+def _unpickled(table: type[Table], length: int, columns: dict[str, NDArray[Any]]) -> Table:
+    return table(
+        **{
+            name: array if len(array) == length else np.broadcast_to(array[0], length)
+            for name, array in columns.items()
+        }
+    )
 
 
 def _is_uniform(array: NDArray[Any]) -> bool:

@@ -8,6 +8,7 @@ import msgspec
 
 from tracelens_mcp.engine.readers.jsonstream.batch import Batch, decode_each, decode_list, guess_cut
 from tracelens_mcp.engine.readers.jsonstream.damage import Damage, Fault
+from tracelens_mcp.engine.readers.jsonstream.lookahead import Borrower, Lookahead
 from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Unreadable
 from tracelens_mcp.engine.readers.jsonstream.strings import KEY, LOOKAHEAD, is_utf8
 from tracelens_mcp.engine.readers.jsonstream.window import Window
@@ -23,7 +24,9 @@ _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 class Runs(Generic[T]):
     """A run's length doubles with each success and falls back at a failure, so no byte is scanned often."""
 
-    def __init__(self, window: Window, element: type[T], depth: int, chunk_bytes: int, damage: Damage) -> None:
+    def __init__(
+        self, window: Window, element: type[T], depth: int, chunk_bytes: int, damage: Damage, borrower: Borrower | None
+    ) -> None:
         self.comma_faults: set[Fault] = set()
         """Where the caller notes what was wrong between elements."""
         self._window = window
@@ -31,6 +34,7 @@ class Runs(Generic[T]):
         self._depth = depth
         self._chunk_bytes = chunk_bytes
         self._damage = damage
+        self._lookahead = Lookahead(window, borrower, chunk_bytes) if borrower else None
         self._shortest = self._length = min(_SHORTEST_RUN, chunk_bytes)
         self._singly_until = 0
         self._holds_objects: bool | None = None
@@ -77,6 +81,9 @@ class Runs(Generic[T]):
     def _run(self) -> Batch[T] | None:
         """A whole chunk is decoded at once. A shorter run is only checked, and waits to be decoded with others."""
         window = self._window
+        is_whole = self._length == self._chunk_bytes and not self._waiting
+        if is_whole and self._lookahead and self._lookahead.skips_chunk():
+            return None
         window.fill(self._length + LOOKAHEAD)
         start = window.position
         cut = guess_cut(window.text, start, start + self._length)
@@ -86,7 +93,7 @@ class Runs(Generic[T]):
         if not is_utf8(text):
             raise Unreadable(start)
         batch = None
-        if self._length == self._chunk_bytes and not self._waiting:
+        if is_whole:
             batch = Batch(decode_list(text, self._element), text)
         else:
             _check_syntax(text)

@@ -12,6 +12,7 @@ from tracelens_mcp.engine.errors import Notice, TraceLensError
 from tracelens_mcp.engine.limits import EVENT_BYTES, JSON_DEPTH
 from tracelens_mcp.engine.readers.jsonstream.batch import Batch
 from tracelens_mcp.engine.readers.jsonstream.damage import Damage, Fault
+from tracelens_mcp.engine.readers.jsonstream.lookahead import Borrower
 from tracelens_mcp.engine.readers.jsonstream.nesting import check_nesting, too_deep
 from tracelens_mcp.engine.readers.jsonstream.repair import Incomplete, Unreadable
 from tracelens_mcp.engine.readers.jsonstream.runs import Runs
@@ -34,7 +35,9 @@ class JsonStream:
     Loops must run to their end. Where the document is cut short they just stop, and `notices` says so.
     """
 
-    def __init__(self, source: Source, chunk_bytes: int) -> None:
+    def __init__(self, source: Source, chunk_bytes: int, borrower: Borrower | None = None) -> None:
+        """Batches that `borrower` has done are not yielded."""
+        self._borrower = borrower
         self.damage = Damage()
         self.kept: dict[str, Any] = {}
         """The top-level members that `array_under` was asked to keep."""
@@ -111,7 +114,7 @@ class JsonStream:
         Measuring their depth costs a pass over the text. A caller in a hurry may do that itself, on the
         parts that can nest; the decoder's own guard against a stack overflow stays on.
         """
-        return self._batches(element, self.damage, check_depth)
+        return self._batches(element, self.damage, check_depth, self._borrower)
 
     def skip(self) -> None:
         """Move past a value of any size."""
@@ -191,9 +194,11 @@ class JsonStream:
             needed = 1
         self._closers.pop()
 
-    def _batches(self, element: type[T], damage: Damage, check_depth: bool) -> Iterator[Batch[T]]:
+    def _batches(
+        self, element: type[T], damage: Damage, check_depth: bool, borrower: Borrower | None = None
+    ) -> Iterator[Batch[T]]:
         depth = len(self._closers)
-        runs = Runs(self._window, element, depth + 1, self._chunk_bytes, damage)
+        runs = Runs(self._window, element, depth + 1, self._chunk_bytes, damage, borrower)
         try:
             for batch in runs.batches(self._entries(b"[", b"]", runs.comma_faults)):
                 if check_depth:
@@ -204,6 +209,6 @@ class JsonStream:
 
 
 @contextmanager
-def open_json(path: Path, chunk_bytes: int = CHUNK_BYTES) -> Iterator[JsonStream]:
+def open_json(path: Path, chunk_bytes: int = CHUNK_BYTES, borrower: Borrower | None = None) -> Iterator[JsonStream]:
     with open_source(path) as source:
-        yield JsonStream(source, chunk_bytes)
+        yield JsonStream(source, chunk_bytes, borrower)

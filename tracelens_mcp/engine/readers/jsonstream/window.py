@@ -45,6 +45,11 @@ class Window:
         return self._dropped + self.position
 
     @property
+    def share(self) -> float:
+        """How much of the file has been read, from 0 to 1."""
+        return self._source.share
+
+    @property
     def available(self) -> int:
         return len(self.text) - self.position
 
@@ -58,7 +63,7 @@ class Window:
             block = self._source.read_block()
             self.text += block
             self.exhausted = not block
-            report_progress(self._source.share, f"Reading {self._source.path.name}")
+            report_progress(self.share, f"Reading {self._source.path.name}")
 
     def seek(self, pattern: re.Pattern[bytes], padding: bytes = _SPACE + b"\0") -> bool:
         """Move to the next match of a short pattern, or else to the end of the document. No match is all `padding`."""

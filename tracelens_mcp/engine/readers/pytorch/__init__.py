@@ -5,8 +5,10 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
+from tracelens_mcp.engine.cores import has_spare_core
 from tracelens_mcp.engine.limits import EVENT_BYTES
 from tracelens_mcp.engine.readers.format import Format
 from tracelens_mcp.engine.readers.jsonstream import open_json
@@ -15,6 +17,7 @@ from tracelens_mcp.engine.readers.pytorch.assembly import assemble
 from tracelens_mcp.engine.readers.pytorch.collector import Collector
 from tracelens_mcp.engine.readers.pytorch.events import Event
 from tracelens_mcp.engine.readers.pytorch.header import HEADER_KEYS
+from tracelens_mcp.engine.readers.pytorch.second_process import SecondProcess
 from tracelens_mcp.engine.readers.source import HEAD_BYTES, open_source
 from tracelens_mcp.engine.trace.tables import Recording
 
@@ -46,7 +49,10 @@ def _has_event_list(path: Path) -> bool:
 def read(paths: Sequence[Path], chunk_bytes: int = CHUNK_BYTES) -> list[Recording]:
     (path,) = paths
     collector = Collector()
-    with open_json(path, chunk_bytes) as stream:
+    with (
+        closing(SecondProcess(collector)) as second,
+        open_json(path, chunk_bytes, second if has_spare_core.get() else None) as stream,
+    ):
         for batch in stream.array_under("traceEvents", Event, HEADER_KEYS, check_depth=False):
             collector.add(batch)
     return assemble(path, collector, stream.kept, stream.notices())

@@ -25,7 +25,7 @@ from tracelens_mcp.engine.readers.pytorch.events import (
     decode_args,
     whole_column,
 )
-from tracelens_mcp.engine.readers.pytorch.lanes import GPU_ROLES, Lanes, Role
+from tracelens_mcp.engine.readers.pytorch.lanes import GPU_ROLES, Lane, Lanes, Role
 from tracelens_mcp.engine.readers.pytorch.pairs import FIRST_MARK, Marks
 from tracelens_mcp.engine.readers.pytorch.times import starts_and_ends
 from tracelens_mcp.engine.trace.columns import NONE, Ints
@@ -62,6 +62,23 @@ class _Rows:
     lane: Ints
     start: Ints
     end: Ints
+
+
+@dataclass(frozen=True)
+class Part:
+    """What another collector gathered. Its rows count in its own pools."""
+
+    event_count: int
+    lanes: list[Lane]
+    queues: list[tuple[Any, ...]]
+    names: list[Any]
+    blobs: list[bytes]
+    host: list[HostSpans]
+    gpu: list[GpuEvents]
+    memory: list[MemoryEvents]
+    syncs: list[SyncRecords]
+    flows: list[AutogradFlows]
+    launch_flows: list[AutogradFlows]
 
 
 class Collector:
@@ -106,6 +123,35 @@ class Collector:
                 if len(chosen) > len(rows):
                     chosen = [events[row] for row in rows.tolist()]
                 handle(_Rows(role, chosen, lane[rows], start[rows], end[rows]))
+
+    def part(self) -> Part | None:
+        """None if it holds what must be read in order: ranks, begins and ends, or threads' names."""
+        if self.lanes.has_ranks or self.marks or self.thread_names:
+            return None
+        queues, names, blobs = list(self.queues), list(self.names), list(self.blobs)
+        tables = self.host, self.gpu, self.memory, self.syncs, self.flows, self.launch_flows
+        return Part(self.event_count, self.lanes.all, queues, names, blobs, *tables)
+
+    def absorb(self, part: Part) -> bool:
+        """The same as adding the part's events here. False, with nothing done, where it would not be."""
+        if self.lanes.has_ranks:
+            return False
+        self.event_count += part.event_count
+        lane = self.lanes.numbered(part.lanes)
+        queue = whole_column([self.queues[int(lane[key[0]]), *key[1:]] for key in part.queues])
+        name = whole_column(list(map(self.names.__getitem__, part.names)))
+        blob = whole_column(list(map(self.blobs.__getitem__, part.blobs)))
+        for host in part.host:
+            args = NONE if host.kind[0] == HostKind.FRAME else blob[host.args]
+            self.host.append(host.replace(thread=lane[host.thread], name=name[host.name], args=args))
+        for gpu in part.gpu:
+            self.gpu.append(gpu.replace(stream=queue[gpu.stream], name=name[gpu.name], args=blob[gpu.args]))
+        for syncs in part.syncs:
+            self.syncs.append(syncs.replace(stream=queue[syncs.stream], awaited_stream=queue[syncs.awaited_stream]))
+        self.memory += [memory.replace(thread=lane[memory.thread]) for memory in part.memory]
+        self.flows += [flows.replace(thread=lane[flows.thread]) for flows in part.flows]
+        self.launch_flows += [flows.replace(thread=lane[flows.thread]) for flows in part.launch_flows]
+        return True
 
     def _names_of(self, events: list[Event]) -> Ints:
         names = self.names

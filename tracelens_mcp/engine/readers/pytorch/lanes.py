@@ -92,21 +92,30 @@ class Lanes:
         self.marks = np.empty(0, np.bool_)
         """Whether a lane holds the begins or ends of spans."""
         self._numbers = Interner[tuple[Any, ...]]()
-        self._has_ranks = False
+        self.has_ranks = False
 
     def of(self, events: list[Event]) -> Ints:
         numbers = self._numbers
-        lane = None if self._has_ranks else self._without_ranks(events)
+        lane = None if self.has_ranks else self._without_ranks(events)
         if lane is None:
             ranked = zip(events, decode_args(events, RankArgs), strict=True)
             lane = whole_column([numbers[one.ph, one.cat, one.pid, one.tid, args.rank] for one, args in ranked])
-        if count := len(numbers) - len(self.all):
-            newest = reversed(numbers)
+        self._describe_new()
+        return lane
+
+    def numbered(self, lanes: list[Lane]) -> Ints:
+        """The numbers here of lanes without ranks that were found elsewhere."""
+        numbers = whole_column([self._numbers[lane[:-1]] for lane in lanes])
+        self._describe_new()
+        return numbers
+
+    def _describe_new(self) -> None:
+        if count := len(self._numbers) - len(self.all):
+            newest = reversed(self._numbers)
             added = [Lane(*next(newest)) for _ in range(count)][::-1]
             self.all += added
             self.roles = np.append(self.roles, [new.role for new in added])
             self.marks = np.append(self.marks, [new.phase in ("B", "E") for new in added])
-        return lane
 
     def _without_ranks(self, events: list[Event]) -> Ints | None:
         """None if the events turn out to carry ranks."""
@@ -123,8 +132,8 @@ class Lanes:
         if len(numbers) > len(self.all):
             # A merger stamps every event with its rank, so the first of each lane gives it away.
             firsts = [events[row] for row in np.unique(lane, return_index=True)[1].tolist()]
-            self._has_ranks = any(args.rank is not None for args in decode_args(firsts, RankArgs))
-        return None if self._has_ranks else lane
+            self.has_ranks = any(args.rank is not None for args in decode_args(firsts, RankArgs))
+        return None if self.has_ranks else lane
 
 
 class Queue(NamedTuple):
