@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tracelens_mcp.engine.analyses.compile import launched_while_compiling
-from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.idle_gaps import excused_idle_ns
 from tracelens_mcp.engine.analyses.remedy import Remedy, no_events
 from tracelens_mcp.engine.analyses.timeline import breakdown_of, credited_ns, timeline_of
 from tracelens_mcp.engine.errors import Notice
@@ -99,7 +99,7 @@ class Case:
         self.whole_job = whole_job
         """Whether other ranks are in scope too. `view` is then the rank of median total time."""
         self.total_us = breakdown_of(view).total_us
-        artefacts = sum(part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD)
+        artefacts = sum(excused_idle_ns(view).values())
         self._workload_us = self.total_us - artefacts / 1000
         self.unclaimed_ns: Floats = credited_ns(view).copy()
         """Each event's credited time that no earlier finding took. A rule that takes part of an event lowers it."""

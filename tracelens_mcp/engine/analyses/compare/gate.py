@@ -68,9 +68,10 @@ def _rule(whole: Pair, limit_pct: float) -> tuple[Ruling, str]:
             f"{change}, but {lasting_pct:+.2f}% without compilation and other one-off stalls ({stalls}). "
             "Warm up for longer before recording."
         )
-    if change_pct > limit_pct and (change_pct > noise_pct or pair.steps_apart):
-        return "failed", " ".join([f"{change}.", *(notices[code] for code in sorted(UNLIKE_WORK & notices.keys()))])
     if change_pct > limit_pct:
+        if change_pct > noise_pct or pair.steps_apart:
+            unlike = (notices[code] for code in sorted(UNLIKE_WORK & notices.keys()))
+            return "failed", " ".join([f"{change}.", *unlike])
         return "undecided", f"{change}, but steps vary too much to tell (±{noise_pct:.1f}%). Record more steps."
     if doubt := next(_doubts(whole, pair, limit_pct, notices), None):
         return "undecided", f"{change}, but that does not settle it. {doubt}"

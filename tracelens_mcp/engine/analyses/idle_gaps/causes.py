@@ -46,6 +46,11 @@ def idle_by_cause(view: View) -> dict[Cause, Intervals]:
     return parts
 
 
+def excused_idle_ns(view: View) -> dict[Cause, int]:
+    """The idle time that is no fault of the workload, by cause."""
+    return {cause: part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+
+
 def next_events(view: View, gap_ends: Ints) -> Ints:
     return np.searchsorted(view.gpu.start, gap_ends)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.idle_gaps import excused_idle_ns
 from tracelens_mcp.engine.analyses.remedy import Remedy
 from tracelens_mcp.engine.analyses.replay.critical_path import GAPS, HOST, OTHER_WAITS, critical_path
 from tracelens_mcp.engine.analyses.replay.graph import Graph, graph_of
@@ -136,7 +136,7 @@ def _notices(graph: Graph, path: dict[str, float]) -> list[Notice]:
 
 
 def _artefact_notices(view: View) -> list[Notice]:
-    parts = {cause: part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    parts = excused_idle_ns(view)
     if sum(parts.values()) <= NOTABLE_SHARE * view.span.total:
         return []
     message = (

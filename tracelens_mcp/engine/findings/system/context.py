@@ -2,7 +2,7 @@
 
 from tracelens_mcp.engine.analyses.compile import compile_totals, launched_while_compiling
 from tracelens_mcp.engine.analyses.host_time import host_activity, site_during
-from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause, idle_notices
+from tracelens_mcp.engine.analyses.idle_gaps import excused_idle_ns, idle_notices
 from tracelens_mcp.engine.analyses.memory import memory_notices
 from tracelens_mcp.engine.analyses.recompute import recomputed
 from tracelens_mcp.engine.analyses.steps import behind_earlier_work, outside_span
@@ -32,7 +32,7 @@ def note_context(case: Case) -> list[Finding]:
 
 
 def _shares_without_artefacts(view: View) -> str | None:
-    parts = {cause: part.total / 1000 for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    parts = {cause: time / 1000 for cause, time in excused_idle_ns(view).items()}
     whole, left_out = breakdown_of(view), sum(parts.values())
     credited = credited_ns(view) * launched_while_compiling(view) / 1000
     rest = whole.total_us - left_out - float(credited.sum())

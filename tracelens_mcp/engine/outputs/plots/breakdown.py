@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tracelens_mcp.engine.analyses.category_times import compute_categories
-from tracelens_mcp.engine.analyses.idle_gaps import NOT_THE_WORKLOAD, idle_by_cause
+from tracelens_mcp.engine.analyses.idle_gaps import excused_idle_ns
 from tracelens_mcp.engine.analyses.timeline import breakdown_of
 from tracelens_mcp.engine.costs.categories import display_name
 from tracelens_mcp.engine.outputs.plots import canvas
@@ -23,7 +23,7 @@ def breakdown_parts(view: View) -> list[tuple[str, float, str]]:
     """Each bar's name, time and colour, shortest first. Idle time that is no fault of the workload stands apart."""
     whole, colours, categories = breakdown_of(view), category_colours(view), compute_categories(view)
     parts = [(display_name(each.category), each.time_us, colours[each.category]) for each in categories[: len(colours)]]
-    excused = {cause: part.total for cause, part in idle_by_cause(view).items() if cause in NOT_THE_WORKLOAD}
+    excused = excused_idle_ns(view)
     parts += [(f"idle: {cause.replace('_', ' ')}", time / 1000, canvas.IDLE) for cause, time in excused.items()]
     parts += [
         ("remaining kernels", sum(each.time_us for each in categories[len(colours) :]), canvas.OTHER),
