@@ -116,7 +116,7 @@ def _top_host_ops(view: View, by: Grouping, page: Page, name: str | None) -> Top
     kind = _HOST_KIND_BY_GROUPING.get(by, HostKind.OP if trace.has(HostKind.OP) else HostKind.API)
     layer = trace.layer(kind)
     inclusive = view.host_time.overlap(host.start[layer.rows], host.end[layer.rows])
-    parent, own = layer.parent_of(layer.rows), inclusive.copy()
+    parent, own = layer.parents(), inclusive.copy()
     np.subtract.at(own, np.searchsorted(layer.rows, parent[parent >= 0]), inclusive[parent >= 0])
     own = np.maximum(own, 0)  # children that overlap each other can add up to more than their parent
     total = int(own.sum())

@@ -77,16 +77,15 @@ def _holds_one_value(array: NDArray[Any]) -> bool:
 
 def _write(groups: Iterable[dict[str, Any]], path: Path, metadata: dict[bytes, str] | None = None) -> None:
     """Write each set of columns as a row group. There must be at least one."""
-    tables = (
-        pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata) for columns in groups
-    )
-    first = next(tables)
+    rest = iter(groups)
+    first = next(rest)
+    schema = pa.schema([pa.field(name, values.type, nullable=False) for name, values in first.items()], metadata)
     # A column's high bytes hardly vary, so apart they compress to nothing.
-    encodings = {field.name: "BYTE_STREAM_SPLIT" for field in first.schema if pa.types.is_integer(field.type)}
+    encodings = {field.name: "BYTE_STREAM_SPLIT" for field in schema if pa.types.is_integer(field.type)}
     options = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 2**16}
     with (
         path.open("wb") as file,
-        pq.ParquetWriter(file, first.schema, compression="lz4", column_encoding=encodings, **options) as writer,
+        pq.ParquetWriter(file, schema, compression="lz4", column_encoding=encodings, **options) as writer,
     ):
-        for table in itertools.chain([first], tables):
-            writer.write_table(table)
+        for columns in itertools.chain([first], rest):
+            writer.write_table(pa.Table.from_arrays(list(columns.values()), schema=schema))

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,6 +18,15 @@ def side_by_side(first: Callable[[], FirstT], second: Callable[[], SecondT]) -> 
     with ThreadPoolExecutor(1) as thread:
         other = thread.submit(contextvars.copy_context().run, second)  # the context lets a cancel reach it
         return first(), other.result()
+
+
+def map_in_halves(function: Callable[[FirstT], SecondT], items: Sequence[FirstT]) -> list[SecondT]:
+    """Apply a function to each item, with the later half of them on another thread."""
+    if len(items) < 2:
+        return list(map(function, items))
+    earlier, later = items[: len(items) // 2], items[len(items) // 2 :]
+    first, second = side_by_side(lambda: list(map(function, earlier)), lambda: list(map(function, later)))
+    return first + second
 
 
 @contextlib.contextmanager

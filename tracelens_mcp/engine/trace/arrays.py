@@ -60,11 +60,12 @@ class Groups:
         if capacity == 1:
             return cls(combined, np.zeros(1, np.int64))
         if capacity > _DENSE_FACTOR * len(combined):
-            _, first, of_row = np.unique(combined, return_index=True, return_inverse=True)
-            return cls(of_row, first)
+            combined, capacity = _compact(combined)
         first = np.full(capacity, len(combined))
         np.minimum.at(first, combined, np.arange(len(combined)))
         present = first < len(combined)
+        if present.all():
+            return cls(combined, first)
         return cls((np.cumsum(present) - 1)[combined], first[present])
 
     def __len__(self) -> int:
@@ -125,6 +126,12 @@ class Ragged:
     def firsts(self) -> Ints:
         """Give each list's first value. No list may be empty."""
         return self.values[self.bounds[:-1]]
+
+    def maxima(self, of_value: NDArray[Any], empty: int) -> NDArray[Any]:
+        """Give each list's largest entry in an array that its values index, or `empty` for a list with none."""
+        largest, filled = np.full(len(self.bounds) - 1, empty, of_value.dtype), self.sizes() > 0
+        largest[filled] = np.maximum.reduceat(of_value[self.values], self.bounds[:-1][filled])
+        return largest
 
     def joined(self, chosen: Ints) -> Ints:
         """Concatenate the chosen lists."""

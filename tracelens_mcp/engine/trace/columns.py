@@ -107,5 +107,5 @@ def lookup(values: NDArray[Any], rows: Ints, absent: int = NONE) -> NDArray[Any]
     if not len(values):
         return np.full(len(rows), absent, values.dtype)
     found: NDArray[Any] = values[rows]
-    np.copyto(found, np.asarray(absent, values.dtype), where=rows < 0)
+    np.putmask(found, rows < 0, np.asarray(absent, values.dtype))
     return found

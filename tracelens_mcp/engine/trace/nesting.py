@@ -1,7 +1,10 @@
 """The call tree: which span encloses which, from times alone."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from tracelens_mcp.engine.trace.arrays import distinct
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.tables import HostSpans
 
@@ -61,11 +64,10 @@ class SpanLayer:
         if not len(self.rows):
             return np.full(len(thread), NONE, np.int64)
         found = _last_started(self._thread_bounds, self._start, thread, start)
-        pending = np.flatnonzero(found >= 0)
+        pending = np.flatnonzero((found >= 0) & (self._host.end[self.rows[found]] < end))
         while len(pending):
-            pending = pending[self._host.end[self.rows[found[pending]]] < end[pending]]
-            found[pending] = self._parent[found[pending]]
-            pending = pending[found[pending] >= 0]
+            found[pending] = outer = self._parent[found[pending]]
+            pending = pending.compress((outer >= 0) & (self._host.end[self.rows[outer]] < end[pending]))
         return lookup(self.rows, found)
 
     def around(self, rows: Ints) -> Ints:
@@ -81,11 +83,25 @@ class SpanLayer:
         is_top[self.rows[self._parent == NONE]] = True
         return SpanLayer(self._host, is_top).enclosing(thread, time, time)
 
+    def parents(self) -> Ints:
+        """Find the next span of this layer outwards from every one of its rows."""
+        return lookup(self.rows, self._parent)
+
     def parent_of(self, rows: Ints) -> Ints:
         """Find the next span of this layer outwards from each of its rows."""
-        outer, asking = np.full(len(rows), NONE, np.int64), np.flatnonzero(rows >= 0)
-        outer[asking] = lookup(self.rows, lookup(self._parent, np.searchsorted(self.rows, rows[asking])))
-        return outer
+        return lookup(self.rows, lookup(self._parent, self._positions(rows)))
+
+    def outwards(self, rows: Ints) -> Iterator[Ints]:
+        """Yield these rows of this layer, then their parents in it, and so on while any has one."""
+        positions = self._positions(rows)
+        while (positions >= 0).any():
+            yield lookup(self.rows, positions)
+            positions = lookup(self._parent, positions)
+
+    def _positions(self, rows: Ints) -> Ints:
+        positions, asking = np.full(len(rows), NONE, np.int64), np.flatnonzero(rows >= 0)
+        positions[asking] = np.searchsorted(self.rows, rows[asking])
+        return positions
 
 
 def innermost(host: HostSpans, thread: Ints, start: Ints, end: Ints) -> Ints:
@@ -104,9 +120,11 @@ def _thread_bounds(thread: Ints) -> Ints:
 def _last_started(thread_bounds: Ints, span_start: Ints, thread: Ints, time: Ints) -> Ints:
     """Find the position of the last span that had started on each thread by each time, or NONE."""
     found = np.full(len(thread), NONE, np.int64)
-    for one in np.flatnonzero(np.bincount(thread[thread >= 0])[: len(thread_bounds) - 1]):
+    on_one_thread = len(thread) and thread.min() == thread.max()
+    asked = distinct(thread[:1] if on_one_thread else thread)
+    for one in asked[asked < len(thread_bounds) - 1]:
         low, high = thread_bounds[one : one + 2]
-        asking = np.flatnonzero(thread == one)
+        asking = slice(None) if on_one_thread else np.flatnonzero(thread == one)
         started = np.searchsorted(span_start[low:high], time[asking], side="right")
         found[asking] = np.where(started > 0, low + started - 1, NONE)
     return found

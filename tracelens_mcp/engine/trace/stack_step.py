@@ -89,7 +89,7 @@ def _calls(trace: Trace, names: Interner[str]) -> _Calls:
     ops = SpanLayer(host, (host.kind == HostKind.OP) & ~host.captured)
     bare_launches = np.unique(gpu.launch[(gpu.op == NONE) & (gpu.launch >= 0)])
     rows = np.append(ops.rows, bare_launches)
-    outer = np.append(ops.parent_of(ops.rows), np.full(len(bare_launches), NONE))
+    outer = np.append(ops.parents(), np.full(len(bare_launches), NONE))
     step = trace.steps.at(host.start[rows])
     order = np.argsort(host.start[rows], kind="stable")
     order = order[step[order] >= 0]

@@ -89,9 +89,7 @@ def _sites(trace: Trace, events: MemoryEvents) -> tuple[Ints, Ints, list[Site]]:
     in_fsdp = _around(trace, spans_named(trace, FSDP_HOOK), events) >= 0
     flags = inside(names.SOFTMAX), inside(names.CROSS_ENTROPY), inside(CAST_OP), in_fsdp  # in the order of `Site`
     groups = Groups.by(*(lookup(host.name, rows) for rows in (op, module, source)), activity, *flags)
-    paths = [module[groups.first]]
-    while (paths[-1] >= 0).any():
-        paths.append(modules.parent_of(paths[-1]))
+    paths = list(modules.outwards(module[groups.first])) or [module[groups.first]]
     sites: Interner[Site] = Interner([(Site(), NO_SITE)])
     numbers = [
         sites[
@@ -139,7 +137,7 @@ def model_hints(trace: Trace) -> ModelHints:
         return ModelHints(moments=_moments(trace))
     host = trace.host
     layers = SpanLayer(host, trace.spans_named(names.WEIGHT_SLOTS.__contains__) & (host.args >= 0))
-    rows = layers.rows[layers.parent_of(layers.rows) < 0]  # autocast calls an op again, with a copy of the weight
+    rows = layers.rows[layers.parents() < 0]  # autocast calls an op again, with a copy of the weight
     if len(rows) and len(trace.steps):
         step = trace.steps.at(host.start[rows])
         rows = rows[step == np.bincount(step + 1).argmax() - 1]

@@ -43,10 +43,11 @@ class StepEnds(NamedTuple):
         return np.diff(allocated[self.at]) // np.diff(self.step)
 
 
+@memoised
 def memory_curve(view: View) -> MemoryCurve | None:
     """Return the GPU's memory over time, or None where none was recorded in scope."""
-    events = device_memory_events(view).take(memory_events_in_scope(view))
-    return MemoryCurve(events.time, events.allocated, events.reserved) if len(events) else None
+    events, rows = device_memory_events(view), memory_events_in_scope(view)
+    return MemoryCurve(events.time[rows], events.allocated[rows], events.reserved[rows]) if len(rows) else None
 
 
 def capacity_used_pct(view: View) -> float | None:
@@ -85,6 +86,7 @@ def growth_notices(growth: Ints, peak_bytes: int) -> list[Notice]:
     return [Notice("memory_grows", message)]
 
 
+@memoised
 def has_totals(view: View) -> bool:
     """Tell whether the memory events carry the allocator's totals and addresses, as those of 2021 do not."""
     events = view.trace.recording.memory

@@ -37,7 +37,7 @@ class Model:
 
 def model_of(view: View) -> Model:
     """Describe the model that a view shows."""
-    levels = _module_levels(view)
+    levels = list(view.trace.layer(HostKind.MODULE).outwards(view.gpu.module))
     return Model(_name(view, levels), _family(view), _layer_counts(view, levels))
 
 
@@ -49,15 +49,6 @@ def family_times(view: View) -> Counter[Family]:
     for code, label in enumerate(categories.labels):
         times[Category(label).family] += int(group_ns[categories.of_event == code].sum())
     return times
-
-
-def _module_levels(view: View) -> list[Ints]:
-    """Return the host row of each event's module, then of that module's parent, and so on."""
-    layer, rows, levels = view.trace.layer(HostKind.MODULE), view.gpu.module, []
-    while (rows >= 0).any():
-        levels.append(rows)
-        rows = layer.parent_of(rows)
-    return levels
 
 
 def _name(view: View, levels: list[Ints]) -> str | None:

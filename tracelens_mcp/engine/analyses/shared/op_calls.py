@@ -55,7 +55,7 @@ def modelled(trace: Trace, rows: Ints, test: Callable[[CostModel], object] = boo
     """Mark the op rows whose name has a cost model that passes the test."""
     models, of_name = named_models(trace)
     passing = np.array([model is not None and bool(test(model)) for model in models], np.bool_)
-    return lookup(passing, lookup(of_name, lookup(trace.host.name, rows)), False)
+    return lookup(lookup(passing, of_name, False), lookup(trace.host.name, rows), False)
 
 
 @memoised
@@ -115,7 +115,7 @@ def _enclosing_call(trace: Trace, parents: Ints, row: int, levels: int) -> OpCal
 def _op_parents(trace: Trace) -> Ints:
     """Return, for each host row that is an op, the op around it."""
     layer, parents = trace.layer(HostKind.OP), np.full(len(trace.host), NONE, np.int32)
-    parents[layer.rows] = layer.parent_of(layer.rows)
+    parents[layer.rows] = layer.parents()
     return parents
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -108,10 +109,7 @@ def by_module(view: View) -> Labelling:
     """
     written = module_paths(view)
     classes, layer = module_classes(view.trace), view.trace.layer(HostKind.MODULE)
-    levels = [view.gpu.module]
-    for _ in range(MODULE_LEVELS - 1):
-        levels.append(layer.parent_of(levels[-1]))
-    codes = [lookup(classes.of_event, level) for level in reversed(levels)]
+    codes = [lookup(classes.of_event, level) for level in islice(layer.outwards(view.gpu.module), MODULE_LEVELS)][::-1]
 
     def path(event: int) -> str:
         if own := written.label(event):

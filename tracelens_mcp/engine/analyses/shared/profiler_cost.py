@@ -207,10 +207,16 @@ def _totals_before(trace: Trace, thread: int, times: Ints) -> Floats:
         due = slice(answered, int(np.searchsorted(times, block.end[-1])))
         ended = np.append(np.searchsorted(block.end, times[due], side="right"), len(block.end))
         summed = (factors.take(block.kind) * block.counted_ns, np.minimum(block.length_ns, long_ns))
-        reached = so_far + np.array([ended, *(np.append(0, np.cumsum(each))[ended] for each in summed)])
+        reached = so_far + np.array([ended, *(_sums_before(each, ended) for each in summed)])
         totals[:, order[due]], so_far, answered = reached[:, :-1], reached[:, -1:], due.stop
     totals[:, order[answered:]] = so_far
     return totals
+
+
+def _sums_before(values: Floats, stops: Ints) -> Floats:
+    """Sum the values before each of some rising stops, of which the last is their end. `cumsum` takes far longer."""
+    bounds, which = np.unique(np.append(0, stops), return_inverse=True)
+    return np.append(0, np.cumsum(np.add.reduceat(values, bounds[:-1])))[which[1:]]
 
 
 def _first_step_excess(steps: _Totals) -> float:

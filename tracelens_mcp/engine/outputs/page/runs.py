@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -197,11 +198,7 @@ def _flame_tree(view: View) -> _FlameTree:
     """Place each GPU event under its modules' classes, or under its category in a trace without modules."""
     classes, layer = owners.module_classes(view.trace), view.trace.layer(HostKind.MODULE)
     ops, categories = owners.by_op(view), op_groups_of(view).categories
-    levels: list[Ints] = []
-    module = view.gpu.module
-    while (module >= 0).any() and len(levels) < _MOST_MODULE_LEVELS:
-        levels.append(lookup(classes.of_event, module))
-        module = layer.parent_of(module)
+    levels = [lookup(classes.of_event, rows) for rows in islice(layer.outwards(view.gpu.module), _MOST_MODULE_LEVELS)]
     paths = Groups.by(ops.of_event, categories.of_event, *levels)
     nodes = Interner[tuple[int, str, str | None]]()
     root, leaves = nodes[NONE, "All GPU work", None], []

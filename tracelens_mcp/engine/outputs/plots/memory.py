@@ -53,4 +53,6 @@ def outline(curve: MemoryCurve) -> Ints:
     elapsed = curve.time_ns - curve.time_ns[0]
     column = (elapsed / max(int(elapsed[-1]), 1) * _PIXEL_COLUMNS).astype(np.int64)
     last = np.flatnonzero(np.append(np.diff(column) > 0, True))
-    return np.union1d(np.append(0, last), np.lexsort((curve.allocated_bytes, column))[last])
+    first, allocated = np.append(0, last[:-1] + 1), curve.allocated_bytes
+    highest = np.flatnonzero(allocated == np.repeat(np.maximum.reduceat(allocated, first), last - first + 1))
+    return np.union1d(np.append(0, last), highest[np.searchsorted(highest, last, side="right") - 1])

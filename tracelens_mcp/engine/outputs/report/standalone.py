@@ -8,6 +8,7 @@ from tracelens_mcp.engine.analyses.roofline import roofline
 from tracelens_mcp.engine.analyses.shared.groupings import CategoryTime, compute_categories
 from tracelens_mcp.engine.analyses.shared.idle_causes import unrecorded_work_us
 from tracelens_mcp.engine.analyses.shared.memory_use import memory_curve
+from tracelens_mcp.engine.analyses.shared.replay.step_time import unprofiled_step
 from tracelens_mcp.engine.analyses.shared.timeline import breakdown_of
 from tracelens_mcp.engine.analyses.shared.workload import Trait, Workload
 from tracelens_mcp.engine.analyses.steps import steps
@@ -57,7 +58,7 @@ _LEAST_SHOWN_PCT = 0.05  # less would be printed as 0.0%
 def standalone_report(job: Job, scope: Scope, arch: Arch | None = None) -> Report:
     """Rank a job's findings, and build the report on them."""
     view = ranked_view(job, scope)
-    needing_no_ranking = (memory_with_findings, _memory_picture, timeline_png, breakdown_png)
+    needing_no_ranking = (unprofiled_step, memory_with_findings, _memory_picture, timeline_png, breakdown_png)
     with working_ahead(*(partial(part, view) for part in needing_no_ranking)):
         ranking = rank_findings(job, scope, arch)
     release_freed_memory()  # each thread has its own heap, whose free space the next steps cannot use

@@ -255,7 +255,7 @@ static inline uint64_t hash_of(const byte *text, int64_t length) {
     uint64_t hash = 0, word;
     for (; length >= 8; text += 8, length -= 8) {
         memcpy(&word, text, 8);
-        hash = ((hash ^ hash >> 32) + word) * multiplier;
+        hash = (hash << 7 | hash >> 57) ^ word * multiplier; /* no multiplication waits for the one before */
     }
     for (word = 0; length > 0; length--) word = word << 8 | *text++;
     return ((hash ^ hash >> 32) + word) * multiplier >> 32;

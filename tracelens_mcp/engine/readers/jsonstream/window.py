@@ -4,6 +4,7 @@ import itertools
 import re
 
 import msgspec
+import numpy as np
 
 from tracelens_mcp.engine.readers.jsonstream.damage import Fault, too_deep
 from tracelens_mcp.engine.readers.jsonstream.repair import KEY, LOOKAHEAD, Incomplete, Repair, Unreadable, as_utf8
@@ -63,10 +64,23 @@ class Window:
             self.exhausted = not blocks[-1]
             report_progress(self.share, f"Reading {self._source.path.name}")
         if blocks:
-            spent = max(self.position - 1, 0)  # patterns may look one byte back
-            self.text = bytearray().join([memoryview(self.text)[spent:], *blocks])
-            self._dropped += spent
-            self.position -= spent
+            self._move_on(blocks)
+
+    def _move_on(self, blocks: list[bytes]) -> None:
+        """Drop the text behind the position, and add these blocks.
+
+        It works in place, as new memory costs more than the copying, and through numpy, which lets other threads run.
+        """
+        spent, old_length = max(self.position - 1, 0), len(self.text)  # patterns may look one byte back
+        length = old_length - spent + sum(map(len, blocks))
+        self.text += bytes(max(length - old_length, 0))
+        text = np.frombuffer(self.text, np.uint8)
+        text[: old_length - spent] = text[spent:old_length]
+        np.concatenate([np.frombuffer(block, np.uint8) for block in blocks], out=text[old_length - spent : length])
+        del text  # a bytearray cannot shrink while an array shares it
+        del self.text[length:]
+        self._dropped += spent
+        self.position -= spent
 
     def seek(self, pattern: re.Pattern[bytes], padding: bytes = _SPACE + b"\0") -> bool:
         """Move to the next match of a short pattern, or else to the end of the document. No match is all `padding`."""

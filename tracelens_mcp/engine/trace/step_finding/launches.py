@@ -159,7 +159,7 @@ def _waits(recording: Recording, launching_threads: Ints) -> Ints:
 def _outermost_ops(recording: Recording) -> Launches:
     host = recording.host
     ops = SpanLayer(host, host.kind == HostKind.OP)
-    rows = ops.rows[ops.parent_of(ops.rows) == NONE]
+    rows = ops.rows[ops.parents() == NONE]
     return _spans(recording, rows).replace(backward=named(recording.names, host.name[rows], BACKWARD_NODE.search))
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.shared.profiler_cost import profiler_cost_before
 from tracelens_mcp.engine.analyses.shared.replay.dependencies import HostPoints, StreamEdges, host_points, stream_edges
 from tracelens_mcp.engine.analyses.shared.replay.submissions import LaunchQueue, Submissions, launch_queue
-from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.arrays import Groups, Ragged
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, Table, column, lookup
 from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
@@ -63,6 +63,21 @@ class Graph:
         cost = np.diff(profiler_cost_before(self.submissions.view, self.points.time), prepend=0)
         share: Floats = np.maximum(cost, 0) / np.maximum(self.work, 1)
         return share
+
+    @cached_property
+    def event_nodes_of_run(self) -> Ragged:
+        """The nodes of each run's GPU events."""
+        return Ragged.of(self.event_node, self.submissions.run, len(self.submissions.run_start))
+
+    @cached_property
+    def between_launches(self) -> list[slice]:
+        """Each run's points after its first launch, up to its last. Other host work delays none of its events."""
+        points, runs = self.points, len(self.submissions.run_start)
+        launching = np.flatnonzero(points.launch >= 0)
+        firsts, lasts = np.full(runs, len(points)), np.full(runs, NONE)
+        np.minimum.at(firsts, points.run[launching], launching)
+        np.maximum.at(lasts, points.run[launching], launching)
+        return list(map(slice, firsts + 1, lasts + 1))
 
     @cached_property
     def openers(self) -> Ints:

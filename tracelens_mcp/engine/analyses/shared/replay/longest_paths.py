@@ -10,7 +10,7 @@ stretches are short, `Segments` takes over.
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import count
 
 import numpy as np
@@ -18,6 +18,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.shared.replay.dependencies import CLOCK_SKEW_NS
 from tracelens_mcp.engine.analyses.shared.replay.graph import Graph, Nodes, graph_of
 from tracelens_mcp.engine.runtime.progress import check_cancelled
+from tracelens_mcp.engine.runtime.threads import map_in_halves
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
@@ -30,39 +31,47 @@ ROUNDING_ULPS = 16  # Sums taken in another order differ in their last bits, whi
 CUT, EARLIER = 0, 1  # the cells that stand for a segment's cut, and for all that came before it
 
 
-def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> tuple[Callable[[Floats], None], int]:
-    """Choose the quicker way to settle this graph. Return it, and how many of the scenarios it takes at once."""
-    drains = _drain_nodes(graph)
-    drains = drains[nodes.source[drains] >= 0]
-    segments = cache(partial(Segments, nodes, drains))
-    stretches: Callable[[], tuple[Ints, Ints]] = cache(partial(_stretches, graph, nodes))
-    if nodes is graph.nodes:
-        stretches = partial(_own_stretches, graph.submissions.view)
+def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floats], object]:
+    """Choose the quicker way to settle this graph for so many scenarios at once, each a row of leads."""
+    layouts = _own_layouts(graph.submissions.view) if nodes is graph.nodes else _Layouts(graph, nodes)
 
     def too_many(count: int) -> bool:
         spare = NODES_PER_STRETCH * count / scenarios - SEGMENT_TIME_SHARE * len(nodes)
-        return spare > 0 and spare > segments().nodes_left
+        return spare > 0 and spare > layouts.segments.nodes_left
 
-    def by_segment(lead: Floats) -> None:
-        [scenario] = lead
-        if np.isfinite(scenario[drains]).all():
-            segments().settle(scenario)
+    def by_segment(scenario: Floats) -> None:
+        if np.isfinite(scenario[layouts.drains]).all():
+            layouts.segments.settle(scenario)
         else:  # without the waits that it drops, stretches may be long again
-            settle, _ = choose_settler(
-                graph, nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE)), 1
-            )
-            settle(lead)
+            still_waiting = nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE))
+            choose_settler(graph, still_waiting, 1)(scenario[np.newaxis])
 
-    if too_many(len(drains)) or too_many(len(stretches()[0])):  # each drain begins a stretch
-        return by_segment, 1
-    return partial(_settle_stretches, np.maximum(nodes.source, 0), *stretches()), scenarios
+    if too_many(len(layouts.drains)) or too_many(len(layouts.stretches[0])):  # each drain begins a stretch
+        return lambda lead: map_in_halves(by_segment, list(lead))
+    return partial(_settle_stretches, np.maximum(nodes.source, 0), *layouts.stretches)
+
+
+class _Layouts:
+    """The stretches and the segments of a graph's nodes, each laid out when it is first needed."""
+
+    def __init__(self, graph: Graph, nodes: Nodes) -> None:
+        self._graph, self._nodes = graph, nodes
+        drains = _drain_nodes(graph)
+        self.drains: Ints = drains[nodes.source[drains] >= 0]
+
+    @cached_property
+    def stretches(self) -> tuple[Ints, Ints]:
+        return _stretches(self._graph, self._nodes)
+
+    @cached_property
+    def segments(self) -> "Segments":
+        return Segments(self._nodes, self.drains)
 
 
 @memoised
-def _own_stretches(view: View) -> tuple[Ints, Ints]:
-    """Return the stretches of a view's graph with all its edges, which nearly every replay needs."""
-    graph = graph_of(view)
-    return _stretches(graph, graph.nodes)
+def _own_layouts(view: View) -> _Layouts:
+    """Return the layouts of a view's graph with all its edges, which nearly every replay needs."""
+    return _Layouts(graph_of(view), graph_of(view).nodes)
 
 
 def _stretches(graph: Graph, nodes: Nodes) -> tuple[Ints, Ints]:
@@ -91,9 +100,9 @@ def _stretches(graph: Graph, nodes: Nodes) -> tuple[Ints, Ints]:
 def _settle_stretches(source: Ints, starts: Ints, stops: Ints, lead: Floats) -> None:
     """Settle each stretch in turn, for all scenarios at once."""
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        lead[:, start:stop] += lead.take(source[start:stop], axis=1)
-        stretch = lead[:, start - 1 : stop]
-        np.maximum.accumulate(stretch, axis=1, out=stretch)
+        stretch, with_previous = lead[:, start:stop], lead[:, start - 1 : stop]
+        stretch += lead.take(source[start:stop], axis=1)
+        np.fmax.accumulate(with_previous, axis=1, out=with_previous)  # no lead is NaN, and `maximum` is slower
 
 
 def _drain_nodes(graph: Graph) -> Ints:
@@ -130,8 +139,6 @@ class Segments:
         """How many are settled one by one in any case."""
         self._segments = list(zip(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()), in_parallel, strict=True))
         self._cell = self._lay_out(bounds[:-1][in_parallel], np.diff(bounds)[in_parallel])
-        self._own, self._since_cut = np.empty(len(nodes)), np.empty(len(nodes) + EARLIER + 1)
-        self._since_cut[[CUT, EARLIER]] = 0, -np.inf
 
     def _lay_out(self, starts: Ints, sizes: Ints) -> Ints:
         """Arrange the segments so that row N holds the Nth node of each, and return each node's cell."""
@@ -151,13 +158,14 @@ class Segments:
 
     def settle(self, lead: Floats) -> None:
         """Settle one scenario's leads in place."""
-        own, since_cut = lead.take(self._order, out=self._own, mode="clip"), self._since_cut  # "clip" is unbuffered
+        own, since_cut = lead[self._order], np.empty(len(lead) + EARLIER + 1)
+        since_cut[[CUT, EARLIER]] = 0, -np.inf
         for cells, nodes, before, source in self._rows:
             np.maximum(since_cut.take(before), since_cut.take(source) + own.take(nodes), out=since_cut[cells])
         for segment, in_parallel in self._segments:
             if not (in_parallel and self._join(segment, own, since_cut.take(self._cell[segment]))):
                 self._settle_serially(segment, own)
-        own.take(self._place, out=lead, mode="clip")
+        own.take(self._place, out=lead, mode="clip")  # "clip" is unbuffered
 
     def _join(self, segment: slice, own: Floats, since_cut: Floats) -> bool:
         """Move a segment to its cut's time, and apply every edge until none delays a node. Return whether it did."""

@@ -3,21 +3,27 @@
 A *scenario* is a set of changes that are applied together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 
 from tracelens_mcp.engine.analyses.shared.profiler_cost import MAX_PROFILER_SHARE
 from tracelens_mcp.engine.analyses.shared.replay.change import ReplayChange
-from tracelens_mcp.engine.analyses.shared.replay.graph import Graph
+from tracelens_mcp.engine.analyses.shared.replay.graph import Graph, graph_of
 from tracelens_mcp.engine.analyses.shared.replay.longest_paths import choose_settler
 from tracelens_mcp.engine.runtime.progress import check_cancelled
+from tracelens_mcp.engine.runtime.threads import map_in_halves
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
-from tracelens_mcp.engine.trace.view import FOREVER
+from tracelens_mcp.engine.trace.memo import memoised
+from tracelens_mcp.engine.trace.view import FOREVER, View
 
 BATCH_CELLS = 2**23  # Nodes times scenarios held at once, which keeps each working array to 64 MiB.
+_SCALINGS_KEPT = 4  # Of the host's work. Each takes 8 MB for a million launches.
+
+_HostFactors = tuple[tuple[Intervals, float], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,24 +62,22 @@ def replays(graph: Graph, scenarios: Sequence[Sequence[ReplayChange]]) -> Iterat
     """Replay each scenario, and yield the outcomes in the same order."""
     nodes = graph.nodes
     source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
-    counted = _between_launches(graph)
-    measured = graph.submissions.run_end - graph.submissions.run_start
-    excess_work = np.maximum(_sum_by_run(graph.work, counted) - measured, 0)
-    settle, size = choose_settler(graph, nodes, max(min(BATCH_CELLS // len(nodes), len(scenarios)), 1))
+    size = max(min(BATCH_CELLS // len(nodes), len(scenarios)), 1)
+    settle = choose_settler(graph, nodes, size)
     summed, lead = np.empty((2, size, len(nodes)))  # reused, since touching new memory costs as much as the arithmetic
+
+    def weigh(numbered: tuple[int, Sequence[ReplayChange]]) -> tuple[Floats, Floats]:
+        row, changes = numbered
+        check_cancelled()
+        weights = weights_of(graph, changes)
+        _fill_leads(weights, source, anchors, summed[row], lead[row])
+        return weights.work, weights.duration[graph.event_node[graph.openers]]
+
     for batch in (scenarios[first : first + size] for first in range(0, len(scenarios), size)):
-        kept = []
-        for row, changes in enumerate(batch):
-            check_cancelled()
-            weights = weights_of(graph, changes)
-            _fill_leads(weights, source, anchors, summed[row], lead[row])
-            kept.append((weights.work, weights.duration[graph.event_node[graph.openers]]))
+        weighed = map_in_halves(weigh, list(enumerate(batch)))
         settle(lead[: len(batch)])
-        for row, (changes, (work, opener_durations)) in enumerate(zip(batch, kept, strict=True)):
-            # A head start that the host had as the scope began is spent only once, so the host's own work is a floor.
-            # Unchanged, the floor must not pass the measured span.
-            floor = _sum_by_run(work, counted) - excess_work
-            yield _outcome(graph, changes, lead[row] + summed[row], work, opener_durations, floor)
+        for row, changes in enumerate(batch):
+            yield _outcome(graph, changes, lead[row] + summed[row], *weighed[row])
 
 
 def weights_of(graph: Graph, changes: Sequence[ReplayChange]) -> Weights:
@@ -114,9 +118,9 @@ def event_factors(graph: Graph, changes: Sequence[ReplayChange]) -> Floats:
 def host_work(graph: Graph, changes: Sequence[ReplayChange]) -> Floats:
     """Return the host's work ahead of each point. Where nothing changes it, that is the graph's own array."""
     work = graph.work
-    host_factors = [(change.host, change.host_factor) for change in changes if change.host]
+    host_factors = tuple((change.host, change.host_factor) for change in changes if change.host)
     if host_factors and len(graph.points):
-        work = _scaled_host_work(graph, host_factors)
+        work = _host_work_scaler(graph.submissions.view)(host_factors)
     if removed_share := sum(change.profiler_removed for change in changes):
         work = work * (1 - np.minimum(removed_share * graph.profiler_share, MAX_PROFILER_SHARE))
     return work
@@ -140,7 +144,13 @@ def _saving_bound_ns(graph: Graph, change: ReplayChange) -> float:
     return float(on_gpu.sum()) + on_host
 
 
-def _scaled_host_work(graph: Graph, factors: Sequence[tuple[Intervals, float]]) -> Floats:
+@memoised
+def _host_work_scaler(view: View) -> Callable[[_HostFactors], Floats]:
+    """Remember the last few scalings, since a plan tries one change on the host with many changes to kernels."""
+    return lru_cache(_SCALINGS_KEPT)(partial(_scaled_host_work, graph_of(view)))
+
+
+def _scaled_host_work(graph: Graph, factors: _HostFactors) -> Floats:
     """Return the host's work ahead of each point, with each factor applied during its intervals."""
     if any(not factor and during.start[0] <= 0 and during.end[0] == FOREVER for during, factor in factors):
         return np.zeros(len(graph.points))
@@ -170,30 +180,22 @@ def _fill_leads(weights: Weights, source: Ints, anchors: Ints, summed: Floats, l
 
 
 def _outcome(
-    graph: Graph, changes: Sequence[ReplayChange], times: Floats, work: Floats, opener_durations: Floats, floor: Floats
+    graph: Graph, changes: Sequence[ReplayChange], times: Floats, work: Floats, opener_durations: Floats
 ) -> Replay:
     """Work out a scenario's total from its nodes' times."""
-    submissions = graph.submissions
-    starts, ends = np.full(len(floor), np.inf), np.zeros(len(floor))
+    submissions, measured = graph.submissions, graph.submissions.run_end - graph.submissions.run_start
+    # A head start that the host had as the scope began is spent only once, so the host's own work is a floor.
+    # Unchanged, the floor must not pass the measured span.
+    floor = _work_between_launches(graph, work) - np.maximum(_work_between_launches(graph, graph.work) - measured, 0)
+    starts, ends = np.full(len(floor), np.inf), graph.event_nodes_of_run.maxima(times, 0)
     np.minimum.at(starts, submissions.run[graph.openers], times[graph.event_node[graph.openers]] - opener_durations)
     starts = np.where(submissions.run_opens < submissions.run_start, starts, submissions.run_start)
-    np.maximum.at(ends, submissions.run, times[graph.event_node])
     spans, most_saved = np.maximum(ends - starts, 0), _total_saving_bound_ns(graph, changes)
-    saving = round(float(np.sum(submissions.run_end - submissions.run_start - np.maximum(spans, floor))))
+    saving = round(float(np.sum(measured - np.maximum(spans, floor))))
     withheld = saving - round(min(saving, most_saved))
     total_us = max(submissions.view.span.total - saving + withheld, 0) / 1000
     return Replay(times, work, starts, spans, floor, most_saved, withheld, total_us)
 
 
-def _between_launches(graph: Graph) -> list[slice]:
-    """Return each run's points after its first launch, up to its last. Other host work delays none of its events."""
-    points, runs = graph.points, len(graph.submissions.run_start)
-    launching = np.flatnonzero(points.launch >= 0)
-    firsts, lasts = np.full(runs, len(points)), np.full(runs, NONE)
-    np.minimum.at(firsts, points.run[launching], launching)
-    np.maximum.at(lasts, points.run[launching], launching)
-    return list(map(slice, firsts + 1, lasts + 1))
-
-
-def _sum_by_run(of_point: Floats, runs: list[slice]) -> Floats:
-    return np.array([of_point[run].sum() for run in runs], np.float64)
+def _work_between_launches(graph: Graph, work: Floats) -> Floats:
+    return np.array([work[run].sum() for run in graph.between_launches], np.float64)

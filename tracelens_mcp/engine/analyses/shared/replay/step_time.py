@@ -18,7 +18,6 @@ from tracelens_mcp.engine.analyses.shared.replay.solver import Replay, replays
 from tracelens_mcp.engine.analyses.shared.replay.step_timer import SavedTime, step_timer_of
 from tracelens_mcp.engine.analyses.shared.timeline import whole_device
 from tracelens_mcp.engine.analyses.shared.typical_step import step_cycle
-from tracelens_mcp.engine.runtime.threads import side_by_side
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
@@ -66,8 +65,8 @@ def predict_steps(view: View, scenarios: Sequence[Scenario]) -> list[StepPredict
     """Predict the time of a step for each scenario. They are replayed together, which is far quicker than in turn."""
     changed = [scenario for scenario in scenarios if scenario] if len(view) else []
     if unprofiled_step(view).step_us:
-        without = [without_profiler(view, scenario) for scenario in changed]
-        recorded, unprofiled = side_by_side(lambda: _saved(view, changed), lambda: _saved(view, without))
+        both = _saved(view, [each for scenario in changed for each in (scenario, without_profiler(view, scenario))])
+        recorded, unprofiled = both[::2], both[1::2]
     else:
         recorded = unprofiled = _saved(view, changed)
     predictions = (_prediction(view, *saved) for saved in zip(recorded, unprofiled, strict=True))

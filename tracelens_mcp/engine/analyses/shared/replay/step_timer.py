@@ -7,6 +7,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.shared.replay.graph import Graph, graph_of
 from tracelens_mcp.engine.analyses.shared.replay.solver import Replay
 from tracelens_mcp.engine.analyses.shared.typical_step import step_cycle
+from tracelens_mcp.engine.trace.arrays import Ragged
 from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
@@ -37,7 +38,8 @@ class StepTimer:
         submissions, points = graph.submissions, graph.points
         view, steps = submissions.view, submissions.steps
         self._graph, self._cycle = graph, step_cycle(view)
-        self._step_of_event = np.where(self._cycle.of_event >= 0, self._cycle.of_event, len(steps))
+        in_a_step = self._cycle.of_event >= 0
+        self._event_nodes = Ragged.of(graph.event_node[in_a_step], self._cycle.of_event[in_a_step], len(steps))
         self._runs = np.split(np.arange(len(steps)), np.flatnonzero(np.diff(steps.run)) + 1)
         self._edges = np.flatnonzero(points.edge != NONE)
         self._edges = self._edges[np.argsort(points.edge[self._edges])]
@@ -70,29 +72,27 @@ class StepTimer:
 
     def _elapsed(self, times: Floats, gpu_ends: Floats | Ints) -> _Times:
         """Return the wall time of each run and each step, given each node's time and the end of each run's GPU work."""
-        submissions, count = self._graph.submissions, len(self._cycle)
-        event_ends, gpu_done = times[self._graph.event_node], np.zeros(count + 1)  # the last is for events of no step
-        np.maximum.at(gpu_done, self._step_of_event, event_ends)
-        start, left = self._at_edges(times[self._graph.point_node])
+        gpu_done = self._event_nodes.maxima(times, 0)
+        start, left = self._by_step(times[self._graph.point_node[self._edges]])
         for run in self._runs:
             start[run[0]] = self._cycle.start[run[0]]
             earlier_work_done = np.maximum.accumulate(gpu_done[run[:-1]])
             start[run[1:]] = np.maximum(start[run[1:]], earlier_work_done).clip(min=start[run[0]])
-        end = np.maximum(start, np.maximum(left, gpu_done[:count]))
+        end = np.maximum(start, np.maximum(left, gpu_done))
 
         run_ends = gpu_ends.astype(np.float64)
-        np.maximum.at(run_ends, submissions.steps.run, end)
+        np.maximum.at(run_ends, self._graph.submissions.steps.run, end)
         return _Times(run_ends - self._run_starts, end - start)
 
     def _host_work(self, work: Floats) -> _Times:
         """Return the host's own work in each run, up to its last launch or the end of its steps, and in each step."""
         done = np.cumsum(np.append(work, 0))  # the spare entry stands for the points of a run that has none
-        entered, left = self._at_edges(done)
+        entered, left = self._by_step(done[self._edges])
         return _Times(np.maximum(done[self._last_points] - done[self._first_points], 0), left - entered)
 
-    def _at_edges(self, of_point: Floats) -> Floats:
-        """Pick two rows of values: where the host enters each step, and where it leaves. Without a host, they are 0."""
-        return of_point[self._edges].reshape(-1, 2).T if len(self._edges) else np.zeros((2, len(self._cycle)))
+    def _by_step(self, of_edge: Floats) -> Floats:
+        """Make two rows of values: where the host enters each step, and where it leaves. Without a host, they are 0."""
+        return of_edge.reshape(-1, 2).T if len(self._edges) else np.zeros((2, len(self._cycle)))
 
 
 @memoised
