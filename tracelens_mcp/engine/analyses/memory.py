@@ -38,7 +38,7 @@ from tracelens_mcp.engine.results.scope import Covered
 from tracelens_mcp.engine.runtime.errors import Notice, TraceLensError
 from tracelens_mcp.engine.runtime.text import NAME_WIDTH, shorten, shorten_frame, size
 from tracelens_mcp.engine.trace.allocations import NO_SITE, Activity, FailedAllocation, Site, Snapshot
-from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.arrays import Groups, as_slice
 from tracelens_mcp.engine.trace.columns import Mask
 from tracelens_mcp.engine.trace.tables import HostKind
 from tracelens_mcp.engine.trace.view import View
@@ -81,7 +81,7 @@ class MemoryRun:
     @property
     def curve(self) -> MemoryCurve:
         """The totals at each point in scope."""
-        history, scope = self.profile.history, self.profile.scope
+        history, scope = self.profile.history, as_slice(self.profile.scope)
         return MemoryCurve(history.time_ns[scope], history.allocated[scope], history.reserved[scope])
 
 

@@ -19,6 +19,7 @@ from tracelens_mcp.engine.runtime import limits
 from tracelens_mcp.engine.runtime.cache_files import IDS, PICTURES
 from tracelens_mcp.engine.runtime.folders import cache_folder
 from tracelens_mcp.engine.runtime.scratch import sweep_scratch
+from tracelens_mcp.engine.runtime.threads import side_by_side
 from tracelens_mcp.engine.trace.columns import Table
 from tracelens_mcp.engine.trace.summary import TraceSummary
 from tracelens_mcp.engine.trace.tables import GpuEvents, HostSpans, MemoryEvents, Recording, Steps, SyncRecords
@@ -94,18 +95,12 @@ class Cache:
 
     def write(self, key: str, recordings: Sequence[Recording], summaries: list[TraceSummary]) -> None:
         """Write an input's entry, whole or not at all. Raises OSError if the cache cannot be written."""
-        from tracelens_mcp.engine.loading import parquet
-
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = self._entries / f"partial-{uuid.uuid4().hex}"
         partial.mkdir(parents=True)
         try:
             for position, recording in enumerate(recordings):
-                for name in _TABLES:
-                    parquet.write_table(getattr(recording, name), partial / _file_name(position, name))
-                names = (name.encode(errors="replace") for name in recording.names)
-                parquet.write_pool(names, partial / _file_name(position, "names"))
-                parquet.write_pool(recording.blobs, partial / _file_name(position, "blobs"))
+                _write_recording(recording, partial, position)
             checksums = {file.name: zlib.crc32(file.read_bytes()) for file in partial.iterdir()}
             index = msgspec.json.encode(_Index(summaries, checksums))
             (partial / _INDEX).write_bytes(b"%08x" % zlib.crc32(index) + index)
@@ -194,6 +189,23 @@ class Cache:
         except OSError:
             if not is_sound(key):
                 raise
+
+
+def _write_recording(recording: Recording, folder: Path, position: int) -> None:
+    """Write a recording's files. The host's table is mostly as large as all the rest, so it has a thread to itself."""
+    from tracelens_mcp.engine.loading import parquet
+
+    def write_tables(*names: str) -> None:
+        for name in names:
+            parquet.write_table(getattr(recording, name), folder / _file_name(position, name))
+
+    def write_the_rest() -> None:
+        write_tables(*(name for name in _TABLES if name != "host"))
+        names = (name.encode(errors="replace") for name in recording.names)
+        parquet.write_pool(names, folder / _file_name(position, "names"))
+        parquet.write_pool(recording.blobs, folder / _file_name(position, "blobs"))
+
+    side_by_side(write_the_rest, lambda: write_tables("host"))
 
 
 def _size_bytes(entry: Path) -> int:

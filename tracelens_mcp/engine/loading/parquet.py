@@ -38,7 +38,10 @@ def write_table(table: Table, path: Path) -> None:
 def read_table(kind: type[TableT], content: bytes) -> TableT:
     """Read a table back. A column that holds one value throughout takes no memory."""
     whole, empty = pq.ParquetFile(pa.BufferReader(content)), kind.of().columns()
-    columns = {name: np.empty(whole.metadata.num_rows, empty[name].dtype) for name in whole.schema_arrow.names}
+    columns = {
+        field.name: np.empty(whole.metadata.num_rows, _stored_type(field, empty[field.name].dtype))
+        for field in whole.schema_arrow
+    }
 
     def fill(groups: range) -> None:
         file = pq.ParquetFile(pa.BufferReader(content))
@@ -69,6 +72,11 @@ def read_pool(content: bytes) -> Iterator[bytes]:
         file.read_row_group(group, use_threads=False).column(0).to_pylist() for group in range(file.num_row_groups)
     )
     return itertools.chain.from_iterable(groups)
+
+
+def _stored_type(field: Any, declared: np.dtype[Any]) -> np.dtype[Any]:
+    """Give a column's type at the width that it was written with, which may be its narrow one."""
+    return np.dtype(f"{declared.kind}{field.type.byte_width}")
 
 
 def _holds_one_value(array: NDArray[Any]) -> bool:

@@ -5,6 +5,9 @@ import gc
 import os
 import sys
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in glibc's malloc.h
+_LARGE_ARRAY_BYTES = 2**22  # from this size on numpy asks for huge pages, which makes new memory cheap
+
 
 def usable_cores() -> int:
     """Count the cores that this process may run on, which a container or a job scheduler may have narrowed."""
@@ -13,11 +16,24 @@ def usable_cores() -> int:
 
 def release_freed_memory() -> None:
     """Have glibc give back the freed memory between blocks that are still in use, which it otherwise keeps."""
+    _call_glibc("malloc_trim", 0)
+
+
+def map_large_arrays_apart() -> None:
+    """Keep large arrays out of glibc's heaps, where each thread would go on holding the memory that it has freed.
+
+    Call it only in a process that is ours alone.
+    """
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, _LARGE_ARRAY_BYTES)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 4 * _LARGE_ARRAY_BYTES)  # or small ones are faulted in again and again
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
     if sys.platform == "linux":
         import ctypes
 
-        with contextlib.suppress(AttributeError):  # musl has no such function
-            ctypes.CDLL(None).malloc_trim(0)
+        with contextlib.suppress(AttributeError):  # another C library need not have it
+            getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def collect_rarely() -> None:

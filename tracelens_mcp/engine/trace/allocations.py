@@ -56,8 +56,8 @@ class Blocks(Table):
     size: Ints = column(np.int64)
     born: Ints = column(np.int64, absent=0)  # 0 for a block that is older than the recording
     died: Ints = column(np.int64)  # the number of points, for one that outlives it
-    site: Ints = column(np.int64, absent=NO_SITE)
-    op_row: Ints = column(np.int64)  # in a trace, the host row of the op that allocated it
+    site: Ints = column(np.int32, absent=NO_SITE)
+    op_row: Ints = column(np.int32)  # in a trace, the host row of the op that allocated it
 
     def live_at(self, point: int) -> Mask:
         """Mark the blocks that are allocated at a point."""
@@ -105,11 +105,11 @@ class AllocationHistory:
 
     def born_in(self) -> Ints:
         """Give the activity in which each block was allocated."""
-        return np.array([site.activity for site in self.sites])[self.blocks.site]
+        return np.array([site.activity for site in self.sites], np.int8)[self.blocks.site]
 
     def died_in(self) -> Ints:
         """Give the activity in which each block was freed, which is unknown for one that never was."""
-        return np.append(self.activity, Activity.UNKNOWN)[self.blocks.died]
+        return np.append(self.activity, np.int8(Activity.UNKNOWN))[self.blocks.died]
 
 
 @dataclass(frozen=True, eq=False)

@@ -135,10 +135,7 @@ class Ragged:
 
     def joined(self, chosen: Ints) -> Ints:
         """Concatenate the chosen lists."""
-        sizes = self.sizes()[chosen]
-        shifts = self.bounds[chosen] - (np.cumsum(sizes) - sizes)
-        joined: Ints = self.values[np.repeat(shifts, sizes) + np.arange(sizes.sum())]
-        return joined
+        return self.values[consecutive(self.bounds[:-1][chosen], self.bounds[1:][chosen])]
 
 
 def _stable_order(codes: Ints, count: int) -> Ints:
@@ -153,6 +150,18 @@ def _compact(key: NDArray[Any]) -> tuple[Ints, int]:
         return np.subtract(key, low, dtype=np.int64), high - low + 1
     distinct, codes = np.unique(key, return_inverse=True)
     return codes, len(distinct)
+
+
+def consecutive(starts: Ints, stops: Ints) -> Ints:
+    """List the integers from each start up to its stop, one range after another."""
+    sizes = stops - starts
+    joined: Ints = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    return joined
+
+
+def as_slice(rising: Ints) -> Ints | slice:
+    """Turn rising positions into a slice if they are consecutive, so that selecting them copies nothing."""
+    return slice(rising[0], rising[-1] + 1) if len(rising) and rising[-1] - rising[0] == len(rising) - 1 else rising
 
 
 def distinct(ids: Ints) -> Ints:

@@ -1,7 +1,7 @@
 """A table as a dataclass of equally long numpy arrays."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +15,12 @@ NONE = -1
 """In a column of ids, rows or sizes: there is none, or it was not recorded."""
 
 
-def column(dtype: DTypeLike, absent: int = NONE) -> Any:
-    """Declare a column, with the value it takes where `Table.of` is not given it."""
-    return dataclasses.field(metadata={"dtype": np.dtype(dtype), "absent": absent})
+def column(dtype: DTypeLike, absent: int = NONE, narrow: DTypeLike | None = None) -> Any:
+    """Declare a column, with the value it takes where `Table.of` is not given it.
+
+    A column that is only ever compared may name a `narrow` type, which `Table.narrowed` gives it if its values fit.
+    """
+    return dataclasses.field(metadata={"dtype": np.dtype(dtype), "absent": absent, "narrow": narrow})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +31,7 @@ class Table:
     def of(cls, **given: ArrayLike) -> Self:
         """Build a table from some of its columns. A scalar fills its column."""
         fields = {field.name: field.metadata for field in dataclasses.fields(cls)}
-        arrays = {name: np.asarray(values, fields[name]["dtype"]) for name, values in given.items()}
+        arrays = {name: _as_column(values, fields[name]) for name, values in given.items()}
         lengths = {len(array) for array in arrays.values() if array.ndim}
         if len(lengths) > 1:
             raise ValueError(f"columns of {cls.__name__} differ in length: {sorted(lengths)}")
@@ -73,6 +76,15 @@ class Table:
         """
         return self.of(**{**self.columns(), **changed})
 
+    def narrowed(self) -> Self:
+        """Give each column that has a narrow type that type, if its values fit."""
+        narrowed = {}
+        for field in dataclasses.fields(self):
+            values, narrow = getattr(self, field.name), field.metadata["narrow"]
+            if narrow and len(values) and np.iinfo(narrow).min <= values.min() and values.max() <= np.iinfo(narrow).max:
+                narrowed[field.name] = values if _is_uniform(values) else values.astype(narrow)
+        return self.replace(**narrowed)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a column that holds one value as that value, so that it stays small."""
         columns = {name: array[:1] if _is_uniform(array) else array for name, array in self.columns().items()}
@@ -85,6 +97,11 @@ class Table:
     def nbytes(self) -> int:
         """The memory that the columns take. One that holds a single value takes none."""
         return sum(array.nbytes for array in self.columns().values() if not _is_uniform(array))
+
+
+def _as_column(values: ArrayLike, declared: Mapping[str, Any]) -> NDArray[Any]:
+    is_narrow = declared["narrow"] and isinstance(values, np.ndarray) and values.dtype == declared["narrow"]
+    return np.asarray(values, None if is_narrow else declared["dtype"])
 
 
 def _unpickled(table: type[Table], length: int, columns: dict[str, NDArray[Any]]) -> Table:

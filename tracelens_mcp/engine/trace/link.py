@@ -22,7 +22,7 @@ _METADATA = b'"Collective name":'  # blobs are searched as text, since parsing e
 
 def link(recording: Recording) -> Recording:
     """Fill the columns that readers leave out. Times in the result count from the first event."""
-    order, columns = tree_order(recording.host), recording.host.columns()
+    order, columns = tree_order(recording.host), recording.host.narrowed().columns()
     recording = dataclasses.replace(recording, host=HostSpans.of())  # the largest table is never held twice
     recording = _sorted_from_zero(dataclasses.replace(recording, host=HostSpans.moved_from(columns, order)))
     del order

@@ -77,9 +77,9 @@ class HostSpans(Table):
     kind: Ints = column(np.int8)
     name: Ints = column(np.int32)  # index into Recording.names
     args: Ints = column(np.int32)
-    correlation: Ints = column(np.int64)  # of an API call; unique within a recording
-    external_id: Ints = column(np.int64)
-    sequence: Ints = column(np.int64)  # autograd's sequence number
+    correlation: Ints = column(np.int64, narrow=np.int32)  # of an API call; unique within a recording
+    external_id: Ints = column(np.int64, narrow=np.int32)
+    sequence: Ints = column(np.int64, narrow=np.int32)  # autograd's sequence number
     process_wide: Mask = column(np.bool_, absent=False)  # an annotation that covers every thread, as nvtxRangeStart's
     # Set by linking:
     parent: Ints = column(np.int32)  # the innermost span that encloses this one

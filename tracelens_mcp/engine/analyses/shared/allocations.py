@@ -23,7 +23,6 @@ from tracelens_mcp.engine.trace.allocations import (
 )
 from tracelens_mcp.engine.trace.arrays import Groups, named
 from tracelens_mcp.engine.trace.columns import Ints, Mask, lookup
-from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.nesting import SpanLayer
 from tracelens_mcp.engine.trace.tables import HostKind, Interner, MemoryEvents
 from tracelens_mcp.engine.trace.trace import Trace
@@ -44,7 +43,6 @@ class ModelHints:
     """The tensors that the optimizer keeps for each parameter."""
 
 
-@memoised
 def allocation_history(view: View) -> AllocationHistory:
     """Follow the blocks on the view's GPU through the whole trace, which must have memory events for it."""
     events = device_memory_events(view)
@@ -54,7 +52,7 @@ def allocation_history(view: View) -> AllocationHistory:
         time_ns=np.append(events.time[0], events.time),
         allocated=np.append(first, events.allocated),
         reserved=np.append(events.reserved[0], events.reserved),
-        activity=np.append(Activity.UNKNOWN, np.array([each.activity for each in sites])[site]),
+        activity=np.array([each.activity for each in sites], np.int8)[np.append(NO_SITE, site)],
         blocks=pair_events(events.address, events.bytes, site, op),
         sites=sites,
         failures=[

@@ -16,6 +16,7 @@ from tracelens_mcp.engine.analyses.shared.memory_use import (
 )
 from tracelens_mcp.engine.analyses.shared.workload import Trait, Workload
 from tracelens_mcp.engine.trace.allocations import AllocationHistory, Blocks, FailedAllocation, Snapshot
+from tracelens_mcp.engine.trace.arrays import as_slice
 from tracelens_mcp.engine.trace.columns import Ints, Mask
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
@@ -96,7 +97,7 @@ class MemoryProfile:
 
     def curve(self, chosen: Mask) -> Ints:
         """Add up the chosen blocks at each point in scope."""
-        return self.blocks.curve(len(self.history), self.blocks.size * chosen)[self.scope]
+        return self.blocks.curve(len(self.history), self.blocks.size * chosen)[as_slice(self.scope)]
 
     @cached_property
     def batch_curve(self) -> Ints:

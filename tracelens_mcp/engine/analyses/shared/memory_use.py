@@ -8,7 +8,7 @@ import numpy as np
 from tracelens_mcp.engine.analyses.shared.timeline import steady_steps_of
 from tracelens_mcp.engine.runtime.errors import Notice
 from tracelens_mcp.engine.runtime.text import percent, size
-from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.arrays import Groups, as_slice, consecutive
 from tracelens_mcp.engine.trace.columns import Ints
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.steps import updating_steps
@@ -43,11 +43,11 @@ class StepEnds(NamedTuple):
         return np.diff(allocated[self.at]) // np.diff(self.step)
 
 
-@memoised
 def memory_curve(view: View) -> MemoryCurve | None:
     """Return the GPU's memory over time, or None where none was recorded in scope."""
-    events, rows = device_memory_events(view), memory_events_in_scope(view)
-    return MemoryCurve(events.time[rows], events.allocated[rows], events.reserved[rows]) if len(rows) else None
+    events, rows = device_memory_events(view), as_slice(memory_events_in_scope(view))
+    curve = MemoryCurve(events.time[rows], events.allocated[rows], events.reserved[rows])
+    return curve if len(curve.time_ns) else None
 
 
 def capacity_used_pct(view: View) -> float | None:
@@ -118,7 +118,7 @@ def device_memory_events(view: View) -> MemoryEvents:
         ordinal = ordinals[working.index(view.device_id)]
     else:
         ordinal = view.device_id
-    own = events.take(usable & (events.device == ordinal))
+    own = events.replace(on_gpu=True, device=ordinal or 0).take(usable & (events.device == ordinal))
     return own if has_totals(view) else _with_totals(own)
 
 
@@ -126,7 +126,7 @@ def device_memory_events(view: View) -> MemoryEvents:
 def memory_events_in_scope(view: View) -> Ints:
     """Return the indices of the device's allocations and frees that fall in the scope."""
     time = device_memory_events(view).time
-    return np.flatnonzero(view.host_time.overlap(time, time + 1))
+    return consecutive(np.searchsorted(time, view.host_time.start), np.searchsorted(time, view.host_time.end))
 
 
 def steady_step_ends(view: View) -> StepEnds:

@@ -136,8 +136,9 @@ def module_paths(view: View) -> Labelling:
 @memoised
 def module_classes(trace: Trace) -> Labelling:
     """Label each host row that is a module with its class. The other rows get NONE."""
-    rows, of_row = trace.layer(HostKind.MODULE).rows, np.full(len(trace.host), NONE, np.int32)
+    rows = trace.layer(HostKind.MODULE).rows
     classes = _by_name(trace, trace.host.name[rows], module_class)
+    of_row = np.full(len(trace.host), NONE, np.min_scalar_type(NONE - len(classes.labels)))
     of_row[rows] = classes.of_event
     return Labelling(classes.labels, of_row)
 

@@ -30,7 +30,7 @@ from tracelens_mcp.engine.trace.view import View
 
 _MOST_OPS = 1000  # each is costed one by one; a job with more has dynamic shapes, and the rest are short
 _MOST_ROOFS = 3  # as in the report's picture
-_MOST_INSTANCES = 12  # each region is a pass over all events, and later findings mostly lie in the typical step
+_MOST_INSTANCES = 12  # each adds to the page, and later findings mostly lie in the typical step
 _MOST_MODULE_LEVELS = 24  # deeper than real models nest, so that a recursive one cannot make the graph endless
 
 

@@ -30,6 +30,7 @@ from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
 _BINS = 2000  # of the time that is left out: one for each pixel of a wide screen
+_BLOCK_EVENTS = 2**16  # looked at together, so that a region skips most of a long run and needs little memory
 _MOST_SHAPES = 4000  # distinct sets of arguments are parsed one by one, and this many take some 50 ms
 _SHAPES_WIDTH = 400  # a multi-tensor op lists hundreds of tensors; `inspect` has them all
 _CAPTION_WIDTH = 120  # fills a box that is half as wide as a screen; the details have the whole name
@@ -58,25 +59,32 @@ class Thinned:
 
 def thin(start: Ints, end: Ints, regions: Sequence[Region]) -> Thinned:
     """Keep the events of each region that its allowance has room for."""
-    lengths, (kept, in_full_detail) = end - start, np.zeros((2, len(start)), np.bool_)
-    shortest_ns: list[int] = []
+    kept, in_full_detail = np.zeros((2, len(start)), np.bool_)
+    firsts = np.arange(0, len(start), _BLOCK_EVENTS)
+    block_start, block_end = np.minimum.reduceat(start, firsts), np.maximum.reduceat(end, firsts)
+    shortest_ns = []
     for region in regions:
-        if any(length == 0 and _holds(done, region) for done, length in zip(regions, shortest_ns, strict=False)):
-            shortest_ns.append(0)  # saves a pass over all events
-            continue
-        inside = (start <= region.end_ns) & (end >= region.start_ns)
-        if (excess := np.count_nonzero(inside) - region.most_events) > 0:
-            shortest_ns.append(int(np.partition(lengths[inside], excess - 1)[excess - 1]) + 1)
-            inside &= lengths >= shortest_ns[-1]
-        else:
-            shortest_ns.append(0)
-            in_full_detail |= inside
-        kept |= inside
+        near = firsts[(block_start <= region.end_ns) & (block_end >= region.start_ns)]
+        rows, shortest = _longest_in(region, start, end, near)
+        shortest_ns.append(shortest)
+        kept[rows] = True
+        if not shortest:
+            in_full_detail[rows] = True
     return Thinned(kept, in_full_detail, shortest_ns)
 
 
-def _holds(outer: Region, inner: Region) -> bool:
-    return outer.start_ns <= inner.start_ns and inner.end_ns <= outer.end_ns
+def _longest_in(region: Region, start: Ints, end: Ints, blocks: Ints) -> tuple[Ints, int]:
+    """Find the events that a region keeps, among the blocks that begin at these rows, and the length that they need."""
+    rows, shortest_ns = np.zeros(0, np.int64), 0
+    for first in blocks.tolist():
+        own_start, own_end = start[first : first + _BLOCK_EVENTS], end[first : first + _BLOCK_EVENTS]
+        passes = (own_start <= region.end_ns) & (own_end >= region.start_ns) & (own_end - own_start >= shortest_ns)
+        rows = np.append(rows, first + np.flatnonzero(passes))
+        if len(rows) > region.most_events * (1 if first == blocks[-1] else 2):
+            lengths, excess = end[rows] - start[rows], len(rows) - region.most_events
+            shortest_ns = int(np.partition(lengths, excess - 1)[excess - 1]) + 1
+            rows = rows[lengths >= shortest_ns]
+    return rows, shortest_ns
 
 
 def steps_track(view: View, regions: Sequence[Region]) -> Track:
@@ -206,7 +214,8 @@ def host_track(trace: Trace, regions: Sequence[Region], launches: Ints) -> Track
     rows = np.flatnonzero(kept & ~trace.host.captured)
     host = trace.host.take(rows)
     # The threads that launch work come first, and then the others by how much they do.
-    busiest = np.argsort(-np.bincount(trace.host.thread, minlength=len(trace.metadata.threads)), kind="stable")
+    bounds = np.searchsorted(trace.host.thread, np.arange(len(trace.metadata.threads) + 1, dtype=np.int32))
+    busiest = np.argsort(-np.diff(bounds), kind="stable")
     threads = list(dict.fromkeys([*launching_threads(trace).tolist(), *busiest.tolist()]))
     return Track(
         kind="host",

@@ -48,7 +48,7 @@ def comparative_report(pair: RunPair, ranking: Ranking, verification: Verificati
         metrics=_metrics(pair, name, reference_name),
         top_operations=_top_operations(pair, ranking),
         warnings=ranking.notices,
-        pictures=[Picture("change.png", "What changed from the reference to the trace", change_png(by_category))],
+        draw=lambda: [Picture("change.png", "What changed from the reference to the trace", change_png(by_category))],
         model=appendix.model_facts(workload),
         hardware={**appendix.hardware_facts(context), "Trace 2 Platform": gpu_name(pair.reference) or "Unknown GPU"},
         facts=appendix.workload_facts(workload),

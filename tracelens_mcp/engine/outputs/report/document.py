@@ -1,7 +1,7 @@
 """Fills the template and writes the report with its pictures."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tracelens_mcp.engine.results.write_analysis import PAGE_NAME, REPORT_NAME
 from tracelens_mcp.engine.runtime.errors import Notice, TraceLensError
 from tracelens_mcp.engine.runtime.files import Destination
 from tracelens_mcp.engine.runtime.text import Markup, duration, escape, percent, shorten, table
+from tracelens_mcp.engine.runtime.threads import side_by_side
 
 _RANKED_IN_SUMMARY = 10  # keeps the table short; every finding has a card below it
 
@@ -47,8 +48,7 @@ class Report:
     metrics: Markup
     top_operations: Markup
     warnings: Sequence[Notice]
-    pictures: Sequence[Picture]
-    """The first goes in the summary, the others in the appendix."""
+    draw: Callable[[], Sequence[Picture]]
     model: Mapping[str, str]
     hardware: Mapping[str, str]
     facts: Markup | None
@@ -62,12 +62,19 @@ class Report:
     memory: Markup | None = None
     """What holds the peak of memory and what lowers it, where memory was recorded."""
 
+    @functools.cached_property
+    def pictures(self) -> Sequence[Picture]:
+        """The plots, drawn when first needed. The first goes in the summary, the others in the appendix."""
+        return self.draw()
+
 
 def write_report(report: Report, folder: Path, destination: Destination, notes: Sequence[tuple[str, str]] = ()) -> Path:
     """Write analysis.md, its pictures and its page. `notes` are the agent's own words, each after its finding's id."""
-    content = markdown(report, notes).encode("utf-8", "replace")
-    beside = {picture.file: picture.png for picture in report.pictures}
-    beside[PAGE_NAME] = page_html(ranking_page(report.ranking, report.pair, notes=notes))
+    content, page = side_by_side(
+        lambda: markdown(report, notes).encode("utf-8", "replace"),
+        lambda: page_html(ranking_page(report.ranking, report.pair, notes=notes)),
+    )
+    beside = {picture.file: picture.png for picture in report.pictures} | {PAGE_NAME: page}
     for name in (REPORT_NAME, *beside):
         destination.check(folder / name)
     with destination.superseding(earlier_pictures(folder / REPORT_NAME, beside, destination)):

@@ -78,7 +78,7 @@ def _report_on(ranking: Ranking) -> Report:
         metrics=table(["Metric", "Value"], _metrics(context).items()),
         top_operations=_top_operations(ranking),
         warnings=[*context.view.notices, *ranking.notices],
-        pictures=_pictures(context),
+        draw=partial(_pictures, context),
         model=appendix.model_facts(workload),
         hardware=appendix.hardware_facts(context),
         facts=appendix.workload_facts(workload),

@@ -19,7 +19,7 @@ from tracelens_mcp.engine.analyses.shared.replay.dependencies import CLOCK_SKEW_
 from tracelens_mcp.engine.analyses.shared.replay.graph import Graph, Nodes, graph_of
 from tracelens_mcp.engine.runtime.progress import check_cancelled
 from tracelens_mcp.engine.runtime.threads import map_in_halves
-from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, lookup
+from tracelens_mcp.engine.trace.columns import NONE, Floats, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
@@ -37,7 +37,7 @@ def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floa
 
     def too_many(count: int) -> bool:
         spare = NODES_PER_STRETCH * count / scenarios - SEGMENT_TIME_SHARE * len(nodes)
-        return spare > 0 and spare > layouts.segments.nodes_left
+        return spare > 0 and spare > layouts.nodes_left
 
     def by_segment(scenario: Floats) -> None:
         if np.isfinite(scenario[layouts.drains]).all():
@@ -62,6 +62,12 @@ class _Layouts:
     @cached_property
     def stretches(self) -> tuple[Ints, Ints]:
         return _stretches(self._graph, self._nodes)
+
+    @cached_property
+    def nodes_left(self) -> int:
+        """How many nodes would be settled one by one in spite of the segments."""
+        bounds, in_parallel = _cut_into_segments(self._nodes, self.drains)
+        return int(np.diff(bounds)[~in_parallel].sum())
 
     @cached_property
     def segments(self) -> "Segments":
@@ -113,6 +119,18 @@ def _drain_nodes(graph: Graph) -> Ints:
     return graph.point_node[last[done <= points.time[last] + CLOCK_SKEW_NS]]
 
 
+def _cut_into_segments(nodes: Nodes, drains: Ints) -> tuple[Ints, Mask]:
+    """Cut the nodes, in the order of their slots, at some of the drains. Mark the segments to settle side by side."""
+    is_drain, size = np.zeros(len(nodes), np.bool_), math.isqrt(len(nodes))
+    is_drain[drains] = True
+    places = np.flatnonzero(is_drain[np.argsort(nodes.slot, kind="stable")])
+    cuts = places[np.diff(places // size, prepend=NONE) != 0]
+    bounds = np.concatenate([[np.count_nonzero(nodes.slot == NONE)], cuts + 1, [len(nodes)]])
+    in_parallel = np.diff(bounds) <= MAX_SEGMENT_FACTOR * size
+    in_parallel[0] = False  # it follows the anchors, not a cut
+    return bounds, in_parallel
+
+
 class Segments:
     """Settles a graph whose lanes wait for each other too often for stretches, as with a sync after every kernel.
 
@@ -130,13 +148,7 @@ class Segments:
         place[self._order] = np.arange(len(nodes))
         self._before, self._source = place[self._order - 1], place[np.maximum(nodes.source, 0)[self._order]]
 
-        size, drains = math.isqrt(len(nodes)), place[drains]
-        cuts = drains[np.diff(drains // size, prepend=NONE) != 0]
-        bounds = np.concatenate([[np.count_nonzero(nodes.slot == NONE)], cuts + 1, [len(nodes)]])
-        in_parallel = np.diff(bounds) <= MAX_SEGMENT_FACTOR * size
-        in_parallel[0] = False  # it follows the anchors, not a cut
-        self.nodes_left = int(np.diff(bounds)[~in_parallel].sum())
-        """How many are settled one by one in any case."""
+        bounds, in_parallel = _cut_into_segments(nodes, drains)
         self._segments = list(zip(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()), in_parallel, strict=True))
         self._cell = self._lay_out(bounds[:-1][in_parallel], np.diff(bounds)[in_parallel])
 

@@ -20,7 +20,7 @@ from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import FOREVER, View
 
-BATCH_CELLS = 2**23  # Nodes times scenarios held at once, which keeps each working array to 64 MiB.
+BATCH_CELLS = 2**22  # Nodes times scenarios held at once, which keeps each working array to 32 MiB.
 _SCALINGS_KEPT = 4  # Of the host's work. Each takes 8 MB for a million launches.
 
 _HostFactors = tuple[tuple[Intervals, float], ...]
