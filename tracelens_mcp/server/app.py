@@ -17,6 +17,7 @@ from tracelens_mcp.server.resources import Resources
 from tracelens_mcp.server.tools import Tools
 from tracelens_mcp.tools import all_tools
 from tracelens_mcp.tools.framework.definition import TOOLSETS, AnyTool
+from tracelens_mcp.tools.write_analysis import prepare_report
 
 INSTRUCTIONS = """\
 Says why a GPU job is slow, and what to change first, from profiler traces (AMD and NVIDIA).
@@ -47,7 +48,7 @@ def open_server(
 
     A call that takes longer than `timeout_s` answers `still_loading`, and its work goes on.
     """
-    workspace = Workspace(LoggingAccess(roots), scheduler)
+    workspace = Workspace(LoggingAccess(roots), scheduler, while_parsing=prepare_report)  # for the calls that follow
     calls: RunningCalls[types.CallToolResult] = RunningCalls(timeout_s)
     resources = Resources()
     served = Tools(

@@ -107,7 +107,7 @@ def _on_trace(folder: Path, arguments: WriteAnalysisArguments, workspace: Worksp
 
 def _standalone(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tuple[Report, tuple[Path, ...]]":
     arch = arguments.given_arch(workspace)
-    job = workspace.open(arguments.trace, arguments.capture, while_parsing=_prepare)
+    job = workspace.open(arguments.trace, arguments.capture, while_parsing=prepare_report)
 
     from tracelens_mcp.engine.outputs.report.standalone import standalone_report
 
@@ -119,11 +119,13 @@ def _comparative(arguments: WriteAnalysisArguments, workspace: Workspace) -> "tu
     from tracelens_mcp.engine.findings.comparative.verify import verify_plan
     from tracelens_mcp.engine.outputs.report.comparative import comparative_report
 
-    pair, inputs = arguments.pair(workspace, arguments.given_arch(workspace), median_ranks=True, while_parsing=_prepare)
+    pair, inputs = arguments.pair(
+        workspace, arguments.given_arch(workspace), median_ranks=True, while_parsing=prepare_report
+    )
     return comparative_report(pair, rank_against(pair), verify_plan(pair) if arguments.verify else None), inputs
 
 
-def _prepare() -> None:
+def prepare_report() -> None:
     """Import what the report needs. That takes about half a second, and costs nothing while a parser process works."""
     from tracelens_mcp.engine.outputs.report.preparation import prepare
 

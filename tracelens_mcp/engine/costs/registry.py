@@ -27,6 +27,8 @@ Categoriser = Callable[[OpCall, str], Category | None]
 _MAX_WORK = 2**100  # beyond this a figure comes from damaged shapes, and would overflow a float's sums
 # SGLang numbers the ops that it registers for profiling, and all the numbers share one model.
 _NUMBERED = re.compile(r"^(sglang_profiler::.*)_\d+$")
+# References to groups, their names and flags would change their meaning among other patterns.
+_NOT_JOINABLE = re.compile(r"\\\d|\(\?[^:=!<]")
 # What a model's arithmetic raises on arguments that are not those it was written for.
 _MISFITS = (UnreadableError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _log = logging.getLogger(__name__)
@@ -83,6 +85,7 @@ def cost_model(
         if argument:
             _by_argument[argument] = model
         _named_model.cache_clear()
+        _any_pattern.cache_clear()
         return function
 
     return register
@@ -172,16 +175,25 @@ def generic_cost(call: OpCall) -> Cost | None:
     return Cost(None, moved + results, None, "generic", parameters, (assumption,))
 
 
-@lru_cache(maxsize=65536)
+@lru_cache(maxsize=4096)
 def _named_model(name: str) -> CostModel | None:
     if numbered := _NUMBERED.match(name):
         name = numbered[1]
     if name in _by_name:
         return _by_name[name]
+    if _any_pattern().fullmatch(name) is None:
+        return None
     for pattern, model in _by_pattern:
         if pattern.fullmatch(name):
             return model
     return None
+
+
+@cache
+def _any_pattern() -> re.Pattern[str]:
+    """Join the patterns into one, which turns most names away several times as fast as trying each."""
+    patterns = [pattern.pattern for pattern, _ in _by_pattern]
+    return re.compile("(?s).*" if any(map(_NOT_JOINABLE.search, patterns)) else "|".join(patterns))
 
 
 @cache

@@ -86,6 +86,7 @@ class Cache:
             tables: dict[str, Any] = {name: parquet.read_table(kind, content(name)) for name, kind in _TABLES.items()}
             names = list(map(bytes.decode, parquet.read_pool(content("names"))))
             blobs = list(parquet.read_pool(content("blobs")))
+            parquet.release_buffers()
             return Recording(index.summaries[position].metadata, names, blobs, **tables)
         except OSError:
             self.forget(key)

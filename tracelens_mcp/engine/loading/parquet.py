@@ -74,6 +74,11 @@ def read_pool(content: bytes) -> Iterator[bytes]:
     return itertools.chain.from_iterable(groups)
 
 
+def release_buffers() -> None:
+    """Have Arrow give back the memory of reading, which its allocator otherwise keeps."""
+    pa.default_memory_pool().release_unused()
+
+
 def _stored_type(field: Any, declared: np.dtype[Any]) -> np.dtype[Any]:
     """Give a column's type at the width that it was written with, which may be its narrow one."""
     return np.dtype(f"{declared.kind}{field.type.byte_width}")

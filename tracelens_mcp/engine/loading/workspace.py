@@ -33,12 +33,20 @@ class Workspace:
     """
 
     def __init__(
-        self, access: Access | None = None, scheduler: str | None = None, executor: Executor | None = None
+        self,
+        access: Access | None = None,
+        scheduler: str | None = None,
+        executor: Executor | None = None,
+        while_parsing: Callable[[], None] | None = None,
     ) -> None:
-        """`scheduler` is the address of a Dask cluster to spread ranks over. It defaults to the environment's."""
+        """`scheduler` is the address of a Dask cluster to spread ranks over. It defaults to the environment's.
+
+        `while_parsing` is the default for `open`.
+        """
         self.access = access or Access()
         self.scheduler = scheduler or os.environ.get(SCHEDULER_VARIABLE, "").strip() or None
         self._executor = executor or Executor()
+        self._while_parsing = while_parsing
         self._loader: Loader | None = None
         self._snapshots: SnapshotLoader | None = None
         self._lock = threading.Lock()
@@ -64,7 +72,8 @@ class Workspace:
                 from tracelens_mcp.engine.loading.loader import Loader
 
                 self._loader = Loader(self.access, self._executor, self.scheduler)
-        return self._loader.open(os.fspath(trace), None if capture is None else os.fspath(capture), while_parsing)
+        capture_path = None if capture is None else os.fspath(capture)
+        return self._loader.open(os.fspath(trace), capture_path, while_parsing or self._while_parsing)
 
     def open_snapshot(self, path: Path, scope: "Scope") -> "Snapshot":
         """Read one GPU of a memory snapshot that `find_snapshot` found."""

@@ -1,13 +1,15 @@
 """Joins and group-bys over integer columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, AnyStr, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
+
+T = TypeVar("T")
 
 # While keys span at most this many values per row, a table with a slot for each value replaces a sort.
 # The factor is a judgement that balances the table's memory against the sort's time.
@@ -171,10 +173,15 @@ def distinct(ids: Ints) -> Ints:
     return np.flatnonzero(seen[:-1])
 
 
-def named(names: Sequence[str], ids: Ints, test: Callable[[str], object]) -> Mask:
+def at_ids(pool: Sequence[T], ids: Ints) -> Iterator[T]:
+    """Yield a pool's values at these ids, without making a list of the ids."""
+    return map(pool.__getitem__, ids.data)
+
+
+def named(names: Sequence[AnyStr], ids: Ints, test: Callable[[AnyStr], object]) -> Mask:
     """Mark the ids whose name passes the test. The test runs once for each distinct name."""
     passing = np.zeros(len(names), np.bool_)
     passing[ids] = True
     used = np.flatnonzero(passing)
-    passing[used] = np.fromiter(map(bool, map(test, map(names.__getitem__, used.tolist()))), np.bool_, len(used))
+    passing[used] = np.fromiter(map(bool, map(test, at_ids(names, used))), np.bool_, len(used))
     return passing[ids]

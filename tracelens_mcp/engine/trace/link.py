@@ -9,7 +9,7 @@ from tracelens_mcp.engine.catalogue.kernels import COPY_AS_KERNEL, FILL_AS_KERNE
 from tracelens_mcp.engine.catalogue.ops import BACKWARD_NODE, BARE_BACKWARD_NODE
 from tracelens_mcp.engine.catalogue.spans import is_source_frame
 from tracelens_mcp.engine.catalogue.user_rules import user_rule_for
-from tracelens_mcp.engine.trace.arrays import Groups, distinct, first_match, named
+from tracelens_mcp.engine.trace.arrays import Groups, first_match, named
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.launch_links import find_early, find_launches, launch_notices
 from tracelens_mcp.engine.trace.nesting import SpanLayer, parents, tree_order
@@ -17,7 +17,7 @@ from tracelens_mcp.engine.trace.overruns import clip_overruns
 from tracelens_mcp.engine.trace.step_finding import find_steps, step_of_events
 from tracelens_mcp.engine.trace.tables import AutogradFlows, GpuEvents, GpuKind, HostKind, HostSpans, Recording
 
-_METADATA = b'"Collective name":'  # blobs are searched as text, since parsing each would take ten times as long
+_METADATA = "Collective name"
 
 
 def link(recording: Recording) -> Recording:
@@ -83,10 +83,8 @@ def _owning_ops(host: HostSpans, gpu: GpuEvents, launch: Ints, ops: SpanLayer) -
 
 def _communication(recording: Recording, gpu: GpuEvents, op: Ints) -> Mask:
     """Mark the kernels that communicate, by their names or by a collective's metadata on them or on their op."""
-    names, described = recording.names, np.zeros(len(gpu), np.bool_)
-    for args in (gpu.args, lookup(recording.host.args, op)):
-        with_metadata = [index for index in distinct(args).tolist() if _METADATA in recording.blobs[index]]
-        described |= np.isin(args, with_metadata)
+    names, op_args = recording.names, lookup(recording.host.args, op)
+    described = recording.has_key(gpu.args, _METADATA) | recording.has_key(op_args, _METADATA)
     described[described] = ~named(names, gpu.name[described], _overrules_metadata)
     communication: Mask = (gpu.kind == GpuKind.KERNEL) & (described | named(names, gpu.name, is_communication))
     return communication

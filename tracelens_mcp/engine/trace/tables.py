@@ -10,6 +10,7 @@ keys that its reader knows, and no per-event id, so that equal calls share one.
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from enum import IntEnum
 from typing import Generic, TypeVar, get_args
 
 import numpy as np
+import orjson
 
 from tracelens_mcp.engine.catalogue.formats import Capabilities, capabilities_of
 from tracelens_mcp.engine.results.terms import StepSource
 from tracelens_mcp.engine.runtime.errors import Notice
+from tracelens_mcp.engine.trace.arrays import named
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, column, lookup
 
 T = TypeVar("T")
@@ -255,6 +258,13 @@ class Recording:
     flows: AutogradFlows = field(default_factory=AutogradFlows.of)
     steps: Steps = field(default_factory=Steps.of)
 
+    def has_key(self, args: Ints, key: str) -> Mask:
+        """Mark the `args` whose blob has this key. It searches the text, as parsing would take ten times as long."""
+        quoted = re.compile(re.escape(orjson.dumps(key) + b":"))
+        found: Mask = args != NONE
+        found[found] = named(self.blobs, args[found], quoted.search)
+        return found
+
 
 class Interner(defaultdict[T, int], Generic[T]):
     """Numbers values in the order first seen; `list(interner)` is the pool. Neither a hit nor a miss runs Python."""
@@ -262,3 +272,12 @@ class Interner(defaultdict[T, int], Generic[T]):
     def __init__(self, numbered: Iterable[tuple[T, int]] = ()) -> None:
         super().__init__(None, numbered)
         self.default_factory = itertools.count(len(self)).__next__
+
+
+def interned(values: list[T]) -> tuple[Ints, list[T]]:
+    """Number values in the order first seen, and give their pool. Where none repeats, that takes no dictionary."""
+    hashes = np.sort(np.fromiter(map(hash, values), np.int64, len(values)))
+    if (hashes[1:] != hashes[:-1]).all():
+        return np.arange(len(values)), values
+    pool = Interner[T]()
+    return np.fromiter(map(pool.__getitem__, values), np.int64, len(values)), list(pool)

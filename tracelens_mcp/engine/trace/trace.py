@@ -122,13 +122,8 @@ class Trace:
         return parsed
 
     def has_argument(self, rows: Ints, key: str) -> Mask:
-        """Mark the host rows whose blob has this key.
-
-        It searches the text, since parsing each blob would take ten times as long.
-        """
-        quoted, blobs = orjson.dumps(key) + b":", self.recording.blobs
-        indices = lookup(self.host.args, rows).tolist()
-        return np.array([index != NONE and quoted in blobs[index] for index in indices], np.bool_)
+        """Mark the host rows whose blob has this key."""
+        return self.recording.has_key(lookup(self.host.args, rows), key)
 
     @memoised
     def layer(self, *kinds: HostKind) -> SpanLayer:

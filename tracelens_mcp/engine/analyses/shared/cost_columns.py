@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,7 +35,7 @@ class CostColumns:
     @classmethod
     def of(cls, costs: Iterable[Cost | None]) -> Self:
         """Gather the fields, holding one cost at a time."""
-        rows = np.array([_fields(cost) for cost in costs], object).reshape(-1, len(_Fields._fields))
+        rows = np.fromiter(chain.from_iterable(map(_fields, costs)), object).reshape(-1, len(_Fields._fields))
         columns = dict(zip(_Fields._fields, rows.T, strict=True))
         return cls(
             is_known=columns["is_known"].astype(np.bool_),

@@ -8,10 +8,10 @@ import numpy as np
 
 from tracelens_mcp.engine.catalogue.spans import MODULE_PATH_ARGUMENT, module_class, without_layer_numbers
 from tracelens_mcp.engine.catalogue.steps import PROFILER_STEP_PREFIX
-from tracelens_mcp.engine.trace.arrays import Groups, distinct
+from tracelens_mcp.engine.trace.arrays import Groups
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, lookup
 from tracelens_mcp.engine.trace.memo import memoised
-from tracelens_mcp.engine.trace.tables import HostKind, Interner
+from tracelens_mcp.engine.trace.tables import HostKind, interned
 from tracelens_mcp.engine.trace.trace import Trace
 from tracelens_mcp.engine.trace.view import View
 
@@ -36,9 +36,8 @@ class Labelling:
     @classmethod
     def of(cls, each: Iterable[str]) -> "Labelling":
         """Make a labelling from each row's label. Labels are numbered in the order first seen."""
-        labels = Interner[str]()
-        codes = np.fromiter(map(labels.__getitem__, each), np.int64)
-        return cls(list(labels), codes)
+        codes, labels = interned(list(each))
+        return cls(labels, codes)
 
     def take(self, events: Ints) -> "Labelling":
         """Return the labelling of the given rows."""
@@ -122,9 +121,7 @@ def by_module(view: View) -> Labelling:
 @memoised
 def module_paths(view: View) -> Labelling:
     """Label each GPU event with the module path that is written on it. The label is empty where there is none."""
-    blobs, key = view.trace.recording.blobs, MODULE_PATH_ARGUMENT.encode()
-    with_path = [args for args in distinct(view.gpu.args).tolist() if key in blobs[args]]
-    args = np.where(np.isin(view.gpu.args, with_path), view.gpu.args, NONE)
+    args = np.where(view.trace.recording.has_key(view.gpu.args, MODULE_PATH_ARGUMENT), view.gpu.args, NONE)
 
     def path(event: int) -> str:
         written = view.trace.blob(args.item(event)).get(MODULE_PATH_ARGUMENT)

@@ -197,7 +197,7 @@ class _FlameTree:
 def _flame_tree(view: View) -> _FlameTree:
     """Place each GPU event under its modules' classes, or under its category in a trace without modules."""
     classes, layer = owners.module_classes(view.trace), view.trace.layer(HostKind.MODULE)
-    ops, categories = owners.by_op(view), op_groups_of(view).categories
+    ops, categories = _longest_ops(view), op_groups_of(view).categories
     levels = [lookup(classes.of_event, rows) for rows in islice(layer.outwards(view.gpu.module), _MOST_MODULE_LEVELS)]
     paths = Groups.by(ops.of_event, categories.of_event, *levels)
     nodes = Interner[tuple[int, str, str | None]]()
@@ -209,6 +209,14 @@ def _flame_tree(view: View) -> _FlameTree:
             node = nodes[node, name, None]
         leaves.append(nodes[node, ops.label(event), category])
     return _FlameTree(list(nodes), np.array(leaves, np.int64)[paths.of_row])
+
+
+def _longest_ops(view: View) -> owners.Labelling:
+    """Label each GPU event with its op, and those of all but the longest ops alike."""
+    ops = owners.by_op(view)
+    longest = np.argsort(-np.bincount(ops.of_event, view.durations, len(ops.labels)), kind="stable")[:_MOST_OPS]
+    code = np.where(np.isin(ops.of_event, longest), ops.of_event, len(ops.labels))
+    return owners.Labelling([*ops.labels, "Other ops"], code)
 
 
 def _flame_nodes(view: View, colours: Mapping[str, str]) -> list[FlameNode]:

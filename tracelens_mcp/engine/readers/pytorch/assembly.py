@@ -6,6 +6,7 @@ It pairs begins with ends, numbers the threads and streams, applies the `correct
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +33,7 @@ from tracelens_mcp.engine.readers.pytorch.pairs import BeginsAndEnds, paired_end
 from tracelens_mcp.engine.runtime.errors import Notice, TraceLensError
 from tracelens_mcp.engine.runtime.host import release_freed_memory
 from tracelens_mcp.engine.runtime.text import plural
-from tracelens_mcp.engine.trace.arrays import distinct
+from tracelens_mcp.engine.trace.arrays import at_ids, distinct, named
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask, Table, lookup
 from tracelens_mcp.engine.trace.tables import (
     AutogradFlows,
@@ -43,6 +44,7 @@ from tracelens_mcp.engine.trace.tables import (
     MemoryEvents,
     Recording,
     SyncRecords,
+    interned,
 )
 
 T = TypeVar("T", bound=Table)
@@ -260,45 +262,43 @@ def _tidy_names(host: HostSpans, gpu: GpuEvents, pool: Iterable[object]) -> tupl
     written = ["" if name is None else str(name) for name in pool]
     is_frame, is_op = host.kind == HostKind.FRAME, host.kind == HostKind.OP
     kind = host.kind.copy()
-    kind[is_frame & _starts_with(written, host.name[is_frame], spans.MODULE_PREFIX)[host.name]] = HostKind.MODULE
-    kind[is_op & _starts_with(written, host.name[is_op], spans.BUILT_IN_RANGE_PREFIXES)[host.name]] = (
-        HostKind.ANNOTATION
-    )
+    for among, prefix, implied in (
+        (is_frame, spans.MODULE_PREFIX, HostKind.MODULE),
+        (is_op, spans.BUILT_IN_RANGE_PREFIXES, HostKind.ANNOTATION),
+    ):
+        has_prefix = named(written, host.name[among], methodcaller("startswith", prefix))
+        kind[among] = np.where(has_prefix, np.int8(implied), kind[among])
 
-    names = Interner[str]()
+    tidied: list[str] = []
 
-    def renumbered(old: Ints, tidy: Callable[[str], str]) -> Ints:
-        used = distinct(old).tolist()
-        new = np.zeros(len(written), np.int32)
-        new[used] = list(map(names.__getitem__, map(tidy, map(written.__getitem__, used))))
-        return new[old]
+    def positions(old: Ints, tidy: Callable[[str], str]) -> Ints:
+        used, position = distinct(old), np.zeros(len(written), np.int32)
+        position[used] = len(tidied) + np.arange(len(used))
+        tidied.extend(map(tidy, at_ids(written, used)))
+        return position[old]
 
-    name = np.empty_like(host.name)
-    name[is_frame] = renumbered(host.name[is_frame], _frame_name)
-    name[~is_frame] = renumbered(host.name[~is_frame], spans.without_run_number)
-    return host.replace(kind=kind, name=name), gpu.replace(name=renumbered(gpu.name, kernel_name)), list(names)
+    of_host = np.empty_like(host.name)
+    of_host[is_frame] = positions(host.name[is_frame], _frame_name)
+    of_host[~is_frame] = positions(host.name[~is_frame], spans.without_run_number)
+    of_gpu = positions(gpu.name, kernel_name)
+    new, names = interned(tidied)
+    return host.replace(kind=kind, name=new.astype(np.int32)[of_host]), gpu.replace(name=new[of_gpu]), names
 
 
 def _tidy_blobs(host: HostSpans, gpu: GpuEvents, written: Sequence[bytes]) -> tuple[HostSpans, GpuEvents, list[bytes]]:
     """Renumber the blobs into a pool of only those in use. An empty one becomes NONE."""
-    used = [index for index in distinct(np.concatenate([host.args, gpu.args])).tolist() if written[index] != b"{}"]
+    used = np.union1d(distinct(host.args), distinct(gpu.args))
+    used = used[named(written, used, b"{}".__ne__)]
     renumbered = np.full(len(written), NONE, np.int32)
     renumbered[used] = np.arange(len(used))
-    blobs = [_tidy_blob(written[index]) for index in used]
+    blobs = list(map(_tidy_blob, at_ids(written, used)))
     return host.replace(args=lookup(renumbered, host.args)), gpu.replace(args=renumbered[gpu.args]), blobs
 
 
 def _tidy_blob(blob: bytes) -> bytes:
     """Respell the `Input dims` of 2021, and sizes such as 512.0, which a script that rewrote the trace may leave."""
     blob = blob.replace(b'"Input dims":', b'"Input Dims":')
-    return _SIZES.sub(lambda sizes: _ZERO_FRACTION.sub(b"", sizes[0]), blob) if b".0" in blob else blob
-
-
-def _starts_with(written: list[str], among: Ints, prefix: str | tuple[str, ...]) -> Mask:
-    """Mark the names, among those that a column uses, that start with a prefix."""
-    found = np.zeros(len(written), np.bool_)
-    found[[index for index in distinct(among).tolist() if written[index].startswith(prefix)]] = True
-    return found
+    return _SIZES.sub(lambda sizes: _ZERO_FRACTION.sub(b"", sizes[0]), blob) if _ZERO_FRACTION.search(blob) else blob
 
 
 def _frame_name(name: str) -> str:
