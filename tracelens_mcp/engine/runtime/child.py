@@ -60,7 +60,7 @@ def outcome_of(work: Callable[[], T]) -> T | TraceLensError:
 def main() -> None:
     """Import the modules named on the command line, then answer calls until the parent is gone."""
     collect_rarely()
-    sys.setswitchinterval(0.001)  # threads that only move bytes should not wait long for the decoder
+    sys.setswitchinterval(0.0002)  # threads that only move bytes should not wait long for the decoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     replies = _Replies(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # a stray print must not land among the replies

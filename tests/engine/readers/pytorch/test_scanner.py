@@ -1,5 +1,6 @@
 """The compiled scanner must change nothing but the time: every test reads a text with it and without it."""
 
+import itertools
 import json
 import random
 from contextlib import closing
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from tests.engine.readers.pytorch.odd_events import odd_array, with_damage
 from tracelens_mcp.engine.readers import pytorch
 from tracelens_mcp.engine.readers.jsonstream import Batch, decode_list, scanner
+from tracelens_mcp.engine.readers.jsonstream.repair import is_utf8
 from tracelens_mcp.engine.readers.pytorch import events
 from tracelens_mcp.engine.readers.pytorch.collector import Collector
 from tracelens_mcp.engine.readers.pytorch.templates import SCANNER
@@ -42,6 +44,7 @@ def is_scanned_alike(text):
     with closing(scanner.ScanningDecoder(SCANNER, events.Event, scanned.add_templates, 1)) as decoder:
         taken = decoder.submit(text)()
     if taken:
+        assert is_utf8(text)
         decoded.add(Batch(decode_list(text, events.Event), text))
     assert collected(scanned) == collected(decoded)
     return taken
@@ -94,6 +97,21 @@ def test_a_chunk_with_a_value_that_is_not_plain_json_is_declined(key, value):
 
     assert SCANNER.scan(event % (key, b"1")) is not None
     assert SCANNER.scan(event % (key, value)) is None
+
+
+@needs_scanner
+@pytest.mark.parametrize("event", [b'[{"name": "%b"}]', b'[{"unread": "padding %b and more padding"}]', b'[{"%b": 1}]'])
+def test_only_text_that_python_reads_as_utf8_is_scanned(event):
+    edges = (0x41, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC0)  # where the valid ranges of a second byte begin and end
+    for first, second, rest in itertools.product(range(0x80, 0x100), edges, (b"", b"\x80", b"\x80\xbf", b"\x80A")):
+        text = bytes([first, second]) + rest
+
+        assert (SCANNER.scan(_padded(event % text)) is not None) == is_utf8(text), text
+
+
+def _padded(chunk):
+    """Long enough for the scanner to have a row for its event."""
+    return chunk[:-1] + b" " * 32 + b"]"
 
 
 @needs_scanner

@@ -8,7 +8,7 @@
  *
  * The scanner gives nothing a meaning. A reader says which keys matter, and the templates go through the same decoder
  * as any other events. A number in any but the plainest form stays in its template. Text that is not strictly valid
- * JSON, or is unusual, is declined as a whole. The caller checks that it is UTF-8.
+ * JSON in UTF-8, or is unusual, is declined as a whole.
  *
  * It needs no Python headers, allocates nothing and keeps no state, so any number of threads may run it.
  */
@@ -94,20 +94,41 @@ static const byte *skip_escape(const byte *p) {
     return (p[2] | 0x20) == 'd' && p[3] >= '8' ? NULL : p + 6;
 }
 
-/* Find the next quote, backslash or control character, eight bytes at a time where the byte order allows. */
-static inline const byte *skip_plain_text(const byte *p, const byte *end) {
+/* Check a character of two to four bytes. Overlong forms, surrogates and numbers beyond Unicode are not UTF-8. */
+static const byte *skip_multibyte(const byte *p) {
+    static const uint32_t lowest[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    if (*p < 0xC0 || *p >= 0xF8) return NULL;
+    int length = *p < 0xE0 ? 2 : *p < 0xF0 ? 3 : 4;
+    uint32_t code = *p & (0x7F >> length);
+    for (int each = 1; each < length; each++) {
+        if ((p[each] & 0xC0) != 0x80) return NULL;
+        code = code << 6 | (p[each] & 0x3F);
+    }
+    return code < lowest[length] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF) ? NULL : p + length;
+}
+
+/* Find the next quote, backslash, control character or byte beyond ASCII, eight at a time if the byte order allows. */
+static inline const byte *skip_plain_ascii(const byte *p, const byte *end) {
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     const uint64_t each = 0x0101010101010101;
     for (uint64_t word; end - p >= 8; p += 8) {
         memcpy(&word, p, 8);
         /* Subtracting sets the top bit of a byte that was lower. A borrow can only mark bytes after the first. */
         uint64_t lower = ((word ^ each * '"') - each) | ((word ^ each * '\\') - each) | (word - each * ' ');
-        uint64_t found = lower & ~word & each * 0x80;
+        uint64_t found = (lower | word) & each * 0x80;
         if (found) return p + __builtin_ctzll(found) / 8;
     }
 #endif
-    while (*p >= ' ' && *p != '"' && *p != '\\') p++;
+    while (*p >= ' ' && *p < 0x80 && *p != '"' && *p != '\\') p++;
     return p;
+}
+
+/* Find the next quote, backslash, control character or byte that is not UTF-8. */
+static inline const byte *skip_plain_text(const byte *p, const byte *end) {
+    for (const byte *after;; p = after) {
+        p = skip_plain_ascii(p, end);
+        if (*p < 0x80 || !(after = skip_multibyte(p))) return p;
+    }
 }
 
 static inline const byte *skip_string(const byte *p, const byte *end) {
@@ -255,7 +276,7 @@ static inline uint64_t hash_of(const byte *text, int64_t length) {
     uint64_t hash = 0, word;
     for (; length >= 8; text += 8, length -= 8) {
         memcpy(&word, text, 8);
-        hash = (hash << 7 | hash >> 57) ^ word * multiplier; /* no multiplication waits for the one before */
+        hash = (hash << 7 | hash >> 57) ^ (word * multiplier); /* no multiplication waits for the one before */
     }
     for (word = 0; length > 0; length--) word = word << 8 | *text++;
     return ((hash ^ hash >> 32) + word) * multiplier >> 32;

@@ -18,7 +18,6 @@ from typing import Generic, TypeVar
 import msgspec
 import numpy as np
 
-from tracelens_mcp.engine.readers.jsonstream.repair import is_utf8
 from tracelens_mcp.engine.readers.jsonstream.runs import Batch, decode_list
 from tracelens_mcp.engine.runtime.limits import JSON_DEPTH
 from tracelens_mcp.engine.trace.columns import NONE, Ints
@@ -92,7 +91,7 @@ class Scanner:
     def scan(self, text: bytes) -> tuple[bytes, Repeats] | None:
         """Split a JSON array of events into an array of templates and their repeats. None if it is declined."""
         scan_events = _scan_events()
-        if scan_events is None or not is_utf8(text):
+        if scan_events is None:
             return None
         max_rows, columns = len(text) // _BYTES_PER_EVENT, 1 + len(self._columns)
         rows = np.empty((max_rows, columns), np.int64)
