@@ -51,11 +51,13 @@ class RankingArguments(ReferenceArguments, CostedArguments):
 
     def ranked_runs(self, workspace: Workspace) -> "tuple[Ranking, RunPair | None]":
         """Rank the findings, and return them with the two runs that they compare, if there is a reference."""
-        from tracelens_mcp.engine.findings.comparative import rank_against
         from tracelens_mcp.engine.findings.ranking import rank_findings
 
         arch = self.given_arch(workspace)
         if self.reference is None:
             return rank_findings(self.job(workspace), self.scope, arch), None
+
+        from tracelens_mcp.engine.findings.comparative import rank_against
+
         pair, _ = self.pair(workspace, arch, median_ranks=True)
         return rank_against(pair), pair
