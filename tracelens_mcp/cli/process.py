@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from tracelens_mcp.engine.loading.workspace import start_parser_for
 from tracelens_mcp.engine.runtime.executor import Executor
-from tracelens_mcp.engine.runtime.host import collect_hardly_ever, map_large_arrays_apart
+from tracelens_mcp.engine.runtime.host import collect_hardly_ever, hold_little_freed_memory
 
 KILLED_BY = 128  # plus the signal's number, as shells report it
 
@@ -27,7 +27,7 @@ def main() -> NoReturn:
         if number and signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP on purpose
             signal.signal(number, _unwind)
     collect_hardly_ever()
-    map_large_arrays_apart()
+    hold_little_freed_memory()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin at numpy's import, and nothing here uses them
     words = sys.argv[1:]
     with closing(Executor()) as executor:

@@ -22,6 +22,8 @@ def test_a_table_comes_back_whole_and_a_column_of_one_value_takes_no_memory(tmp_
 @pytest.mark.parametrize("length", [0, 1, 3, 7])
 def test_a_pool_comes_back_whole_however_many_row_groups_it_takes(tmp_path, monkeypatch, length):
     monkeypatch.setattr(parquet, "_ROW_GROUP_VALUES", 3)
-    values = [b"\xff" * index for index in range(length)]
-    parquet.write_pool(values, tmp_path / "pool")
-    assert list(parquet.read_pool((tmp_path / "pool").read_bytes())) == values
+    names = ["é" * index for index in range(length)]
+    parquet.write_pool(map(str.encode, names), tmp_path / "pool")
+    content = (tmp_path / "pool").read_bytes()
+    assert parquet.read_names(content) == names
+    assert list(parquet.read_blobs(content)) == [name.encode() for name in names]

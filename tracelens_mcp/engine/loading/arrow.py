@@ -21,6 +21,17 @@ def from_bytes(values: Sequence[bytes], *, as_text: bool = False) -> Any:
     return pa.Array.from_buffers(pa.large_string() if as_text else pa.large_binary(), len(values), buffers)
 
 
+def to_packed(column: Any) -> tuple[bytes, NDArray[np.int64]]:
+    """Lay the values of a chunked column that `from_bytes` built end to end, and give their lengths."""
+    texts, lengths = [], [np.zeros(0, np.int64)]
+    for chunk in filter(len, column.chunks):
+        _, offsets, text = chunk.buffers()
+        bounds = np.frombuffer(offsets, np.int64)[chunk.offset : chunk.offset + len(chunk) + 1]
+        texts.append(memoryview(text)[bounds[0] : bounds[-1]])
+        lengths.append(np.diff(bounds))
+    return b"".join(texts), np.concatenate(lengths)
+
+
 def copy_to_numpy(column: Any, target: NDArray[Any]) -> None:
     """Copy a chunked Arrow column that has no nulls to the start of a numpy array of the same type."""
     dtype = target.dtype

@@ -84,8 +84,7 @@ class Cache:
 
         try:
             tables: dict[str, Any] = {name: parquet.read_table(kind, content(name)) for name, kind in _TABLES.items()}
-            names = list(map(bytes.decode, parquet.read_pool(content("names"))))
-            blobs = list(parquet.read_pool(content("blobs")))
+            names, blobs = parquet.read_names(content("names")), parquet.read_blobs(content("blobs"))
             parquet.release_buffers()
             return Recording(index.summaries[position].metadata, names, blobs, **tables)
         except OSError:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tracelens_mcp.engine.loading import arrow
 from tracelens_mcp.engine.runtime.threads import side_by_side
 from tracelens_mcp.engine.trace.columns import Table
+from tracelens_mcp.engine.trace.tables import PackedBlobs
 
 TableT = TypeVar("TableT", bound=Table)
 
@@ -65,13 +66,17 @@ def write_pool(values: Iterable[bytes], path: Path) -> None:
     _write(({"value": arrow.from_bytes(group)} for group in itertools.chain([next(groups, [])], groups)), path)
 
 
-def read_pool(content: bytes) -> Iterator[bytes]:
-    """Read a pool's values back, one row group at a time."""
-    file = pq.ParquetFile(pa.BufferReader(content))
-    groups = (
-        file.read_row_group(group, use_threads=False).column(0).to_pylist() for group in range(file.num_row_groups)
-    )
-    return itertools.chain.from_iterable(groups)
+def read_names(content: bytes) -> list[str]:
+    """Read a pool of names back."""
+    file, names = pq.ParquetFile(pa.BufferReader(content)), list[str]()
+    for group in range(file.num_row_groups):  # one at a time, so that they are never all held twice
+        names += map(bytes.decode, file.read_row_group(group, use_threads=False).column(0).to_pylist())
+    return names
+
+
+def read_blobs(content: bytes) -> PackedBlobs:
+    """Read a pool of blobs back."""
+    return PackedBlobs(*arrow.to_packed(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).column(0)))
 
 
 def release_buffers() -> None:

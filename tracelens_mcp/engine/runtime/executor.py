@@ -35,6 +35,7 @@ _ENVIRONMENT = {
     # glibc otherwise returns each chunk's memory to the system, and faults it in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
+    "MALLOC_ARENA_MAX": "1",  # or the threads that read keep their buffers in heaps that nothing later uses
 }
 
 

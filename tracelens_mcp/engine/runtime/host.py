@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # as in glibc's malloc.h
 _LARGE_ARRAY_BYTES = 2**21  # on a 4 GB trace, twice this holds 40 MB more, and half of it saves nothing
 
 
@@ -19,11 +19,12 @@ def release_freed_memory() -> None:
     _call_glibc("malloc_trim", 0)
 
 
-def map_large_arrays_apart() -> None:
-    """Keep large arrays out of glibc's heaps, where each thread would go on holding the memory that it has freed.
+def hold_little_freed_memory() -> None:
+    """Have all threads share one of glibc's heaps, so that each reuses what the others free, and keep large arrays out.
 
     Call it only in a process that is ours alone.
     """
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
     _call_glibc("mallopt", _M_MMAP_THRESHOLD, _LARGE_ARRAY_BYTES)
     _call_glibc("mallopt", _M_TRIM_THRESHOLD, 4 * _LARGE_ARRAY_BYTES)  # or small ones are faulted in again and again
 

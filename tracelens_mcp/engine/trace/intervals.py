@@ -55,6 +55,8 @@ class Intervals:
         return covered
 
     def __or__(self, other: Self) -> Self:
+        if not len(self) or not len(other):
+            return self or other
         return self.union(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __and__(self, other: Self) -> Self:
@@ -66,4 +68,6 @@ class Intervals:
         return type(self)(start, end)
 
     def __sub__(self, other: Self) -> Self:
+        if not len(other):
+            return self
         return self & type(self)(np.append(_ALL_TIME.min, other.end), np.append(other.start, _ALL_TIME.max))

@@ -12,7 +12,7 @@ keys that its reader knows, and no per-event id, so that equal calls share one.
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Generic, TypeVar, get_args
@@ -250,7 +250,7 @@ class Recording:
 
     metadata: Metadata
     names: list[str]
-    blobs: list[bytes]
+    blobs: Sequence[bytes]
     host: HostSpans = field(default_factory=HostSpans.of)
     gpu: GpuEvents = field(default_factory=GpuEvents.of)
     memory: MemoryEvents = field(default_factory=MemoryEvents.of)
@@ -272,6 +272,24 @@ class Interner(defaultdict[T, int], Generic[T]):
     def __init__(self, numbered: Iterable[tuple[T, int]] = ()) -> None:
         super().__init__(None, numbered)
         self.default_factory = itertools.count(len(self)).__next__
+
+
+class PackedBlobs(Sequence[bytes]):
+    """A pool of blobs laid end to end, which takes about half the memory of a list."""
+
+    def __init__(self, text: bytes, lengths: Ints) -> None:
+        self._text, self._bounds = text, np.append(0, np.cumsum(lengths))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> bytes:  # type: ignore[override]  # nothing slices a pool
+        return self._text[self._bounds.item(index) : self._bounds.item(index + 1)]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the pool takes."""
+        return len(self._text) + self._bounds.nbytes
 
 
 def interned(values: list[T]) -> tuple[Ints, list[T]]:

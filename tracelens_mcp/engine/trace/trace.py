@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from tracelens_mcp.engine.trace.intervals import Intervals
 from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.nesting import SpanLayer
 from tracelens_mcp.engine.trace.step_finding.batches import serving_batches
-from tracelens_mcp.engine.trace.tables import Device, GpuKind, HostKind, Recording
+from tracelens_mcp.engine.trace.tables import Device, GpuKind, HostKind, PackedBlobs, Recording
 
 _BYTES_PER_OBJECT = 60  # roughly a str's or bytes' header and its slot in a list
 # Checked against vLLM 0.36, config/profiler.py, and SGLang 1.0.1, srt/observability/profile_utils.py.
@@ -77,11 +77,14 @@ class Trace:
         return [self.names[name] for name in distinct(self.host.name[self.host.kind == kind]).tolist()]
 
     @memoised
-    def span_names(self) -> tuple[Ints, list[str]]:
-        """List the distinct names of all spans, as ids and as text."""
+    def _is_span_name(self) -> Mask:
         is_used = np.zeros(len(self.names), np.bool_)
         is_used[self.host.name] = True
-        return np.flatnonzero(is_used), list(itertools.compress(self.names, is_used.tolist()))
+        return is_used
+
+    def span_names(self) -> Iterator[str]:
+        """Yield the distinct names of all spans."""
+        return itertools.compress(self.names, self._is_span_name().tobytes())
 
     @memoised
     def rows_named(self, test: Callable[[str], object]) -> Ints:
@@ -89,10 +92,9 @@ class Trace:
 
         The answer is kept under the test, so pass a module's function or a pattern's method, and never a lambda.
         """
-        ids, names = self.span_names()
-        passes = np.zeros(len(self.names), np.bool_)
-        passes[ids] = np.fromiter(map(bool, map(test, names)), np.bool_, len(names))
-        return np.flatnonzero(passes[self.host.name]) if passes.any() else ids[:0]
+        passes = self._is_span_name().copy()
+        passes[self._is_span_name()] = np.fromiter(map(bool, map(test, self.span_names())), np.bool_)
+        return np.flatnonzero(passes[self.host.name]) if passes.any() else np.zeros(0, np.int64)
 
     def spans_named(self, test: Callable[[str], object]) -> Mask:
         """Mark the rows that `rows_named` finds."""
@@ -238,12 +240,11 @@ class Trace:
         """Roughly the memory that the tables, names and blobs take."""
         recording = self.recording
         tables = (recording.host, recording.gpu, recording.memory, recording.syncs)
-        pools = sum(map(len, recording.names)) + sum(map(len, recording.blobs))
-        return (
-            sum(table.nbytes for table in tables)
-            + pools
-            + _BYTES_PER_OBJECT * (len(recording.names) + len(recording.blobs))
-        )
+        return sum(table.nbytes for table in tables) + _pool_bytes(recording.names) + _pool_bytes(recording.blobs)
+
+
+def _pool_bytes(pool: Sequence[Sized]) -> int:
+    return pool.nbytes if isinstance(pool, PackedBlobs) else sum(map(len, pool)) + _BYTES_PER_OBJECT * len(pool)
 
 
 def _dimensions(value: object) -> list[int] | None:

@@ -158,7 +158,7 @@ def _first_span_name(trace: Trace, pattern: re.Pattern[str]) -> str | None:
 
 @memoised
 def _span_name_lines(trace: Trace) -> bytes:
-    return "\n".join([*trace.span_names()[1], ""]).encode(errors="replace")
+    return "\n".join([*trace.span_names(), ""]).encode(errors="replace")
 
 
 def _seen(name: str) -> Fact:

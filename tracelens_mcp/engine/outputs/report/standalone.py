@@ -31,7 +31,6 @@ from tracelens_mcp.engine.outputs.report.cards import score
 from tracelens_mcp.engine.outputs.report.document import Picture, Report
 from tracelens_mcp.engine.results.base import Page
 from tracelens_mcp.engine.results.memory_text import findings_markdown, memory_summary
-from tracelens_mcp.engine.runtime.host import release_freed_memory
 from tracelens_mcp.engine.runtime.text import (
     EMPTY_CELL,
     Markup,
@@ -61,7 +60,6 @@ def standalone_report(job: Job, scope: Scope, arch: Arch | None = None) -> Repor
     needing_no_ranking = (unprofiled_step, memory_with_findings, _memory_picture, timeline_png, breakdown_png)
     with working_ahead(*(partial(part, view) for part in needing_no_ranking)):
         ranking = rank_findings(job, scope, arch)
-    release_freed_memory()  # each thread has its own heap, whose free space the next steps cannot use
     return _report_on(ranking)
 
 

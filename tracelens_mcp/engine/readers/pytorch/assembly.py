@@ -59,8 +59,8 @@ _UNDO_ESCAPES = str.maketrans({"\n": r"\n", "\t": r"\t", "\r": r"\r", "\b": r"\b
 
 def assemble(path: Path, collected: Collector, header: dict[str, Any], notices: list[Notice]) -> list[Recording]:
     """Build the recordings of a file, or raise an error that says why it has none."""
-    release_freed_memory()  # the buffers of reading
     assembly = _Assembly(collected, header)
+    release_freed_memory()  # the buffers of reading, and the pools' dictionaries
     recordings = assembly.recordings(notices)
     if not recordings:
         raise _nothing_to_read(path, collected, notices)

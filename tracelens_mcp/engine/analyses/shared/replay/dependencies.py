@@ -42,12 +42,12 @@ class HostPoints(Table):
     """
 
     time: Ints = column(np.int64)
-    slot: Ints = column(np.int64)  # it comes before the event in this slot
-    run: Ints = column(np.int64)
-    source: Ints = column(np.int64)  # the event that it waits for
-    launch: Ints = column(np.int64)  # index into the submissions' launches
-    sync: Ints = column(np.int64)  # the host row of a blocking call
-    edge: Ints = column(np.int64)  # 2 * N where the host enters the Nth step in scope, and 1 more where it leaves
+    slot: Ints = column(np.int32)  # it comes before the event in this slot
+    run: Ints = column(np.int32)
+    source: Ints = column(np.int32)  # the event that it waits for
+    launch: Ints = column(np.int32)  # index into the submissions' launches
+    sync: Ints = column(np.int32)  # the host row of a blocking call
+    edge: Ints = column(np.int32)  # 2 * N where the host enters the Nth step in scope, and 1 more where it leaves
     inferred: Mask = column(np.bool_, absent=False)
 
 

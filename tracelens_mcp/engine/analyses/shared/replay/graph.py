@@ -29,8 +29,8 @@ from tracelens_mcp.engine.trace.view import View
 class Nodes(Table):
     """The graph's nodes, with the terms of the recurrence in this module's docstring."""
 
-    lane: Ints = column(np.int64)  # the host's lanes have the lowest numbers
-    slot: Ints = column(np.int64)  # NONE for an anchor
+    lane: Ints = column(np.int32)  # the host's lanes have the lowest numbers
+    slot: Ints = column(np.int32)  # NONE for an anchor
     source: Ints = column(np.int64)
     lag: Floats = column(np.float64, absent=0)  # minus infinity where there is no source
     gap: Floats = column(np.float64, absent=0)  # of an anchor: its time
@@ -115,7 +115,7 @@ def graph_of(view: View) -> Graph:
     within_lane = np.concatenate(
         [2 * events.slot + 1, np.arange(len(points)), 2 * waits.slot, np.full(len(anchors), NONE)]
     )
-    order = np.argsort(nodes.lane * (2 * len(nodes) + 2) + within_lane, kind="stable")
+    order = np.argsort(nodes.lane.astype(np.int64) * (2 * len(nodes) + 2) + within_lane, kind="stable")
     place = np.empty(len(nodes), np.int64)
     place[order] = np.arange(len(nodes))
     nodes = nodes.take(order)

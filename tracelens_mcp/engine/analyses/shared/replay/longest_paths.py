@@ -24,6 +24,8 @@ from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
 NODES_PER_STRETCH = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
+STRETCH_CELLS = 1000  # Nodes times scenarios in a stretch, from which on its array calls cost little beside its work.
+LEAST_BATCH = 2  # Scenarios, so that each of two threads has one.
 SEGMENT_TIME_SHARE = 0.1  # What settling segments side by side takes, as a share of a plain loop's time.
 MAX_SEGMENT_FACTOR = 4  # Times the intended size. A longer segment would hold all the others up.
 MAX_SWEEPS = 8  # Each sweep carries a delay one node on, so a longer chain is left to the plain loop.
@@ -31,8 +33,8 @@ ROUNDING_ULPS = 16  # Sums taken in another order differ in their last bits, whi
 CUT, EARLIER = 0, 1  # the cells that stand for a segment's cut, and for all that came before it
 
 
-def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floats], object]:
-    """Choose the quicker way to settle this graph for so many scenarios at once, each a row of leads."""
+def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> tuple[Callable[[Floats], object], int]:
+    """Choose the quicker way to settle this graph. Return it, and how many of the scenarios to give it at once."""
     layouts = _own_layouts(graph.submissions.view) if nodes is graph.nodes else _Layouts(graph, nodes)
 
     def too_many(count: int) -> bool:
@@ -44,11 +46,13 @@ def choose_settler(graph: Graph, nodes: Nodes, scenarios: int) -> Callable[[Floa
             layouts.segments.settle(scenario)
         else:  # without the waits that it drops, stretches may be long again
             still_waiting = nodes.replace(source=np.where(np.isfinite(scenario), nodes.source, NONE))
-            choose_settler(graph, still_waiting, 1)(scenario[np.newaxis])
+            settle, _ = choose_settler(graph, still_waiting, 1)
+            settle(scenario[np.newaxis])
 
     if too_many(len(layouts.drains)) or too_many(len(layouts.stretches[0])):  # each drain begins a stretch
-        return lambda lead: map_in_halves(by_segment, list(lead))
-    return partial(_settle_stretches, np.maximum(nodes.source, 0), *layouts.stretches)
+        return lambda lead: map_in_halves(by_segment, list(lead)), min(scenarios, LEAST_BATCH)
+    worthwhile = max(STRETCH_CELLS * len(layouts.stretches[0]) // len(nodes), LEAST_BATCH)
+    return partial(_settle_stretches, np.maximum(nodes.source, 0), *layouts.stretches), min(scenarios, worthwhile)
 
 
 class _Layouts:

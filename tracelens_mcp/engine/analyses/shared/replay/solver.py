@@ -62,8 +62,7 @@ def replays(graph: Graph, scenarios: Sequence[Sequence[ReplayChange]]) -> Iterat
     """Replay each scenario, and yield the outcomes in the same order."""
     nodes = graph.nodes
     source, anchors = np.maximum(nodes.source, 0), np.flatnonzero(nodes.slot == NONE)
-    size = max(min(BATCH_CELLS // len(nodes), len(scenarios)), 1)
-    settle = choose_settler(graph, nodes, size)
+    settle, size = choose_settler(graph, nodes, max(min(BATCH_CELLS // len(nodes), len(scenarios)), 1))
     summed, lead = np.empty((2, size, len(nodes)))  # reused, since touching new memory costs as much as the arithmetic
 
     def weigh(numbered: tuple[int, Sequence[ReplayChange]]) -> tuple[Floats, Floats]:
