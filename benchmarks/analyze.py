@@ -12,8 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from unittest import mock
 
 import psutil
 from mcp import Client, StdioServerParameters
@@ -63,25 +64,38 @@ def timed(words: Sequence[object], cache: Path, sample_s: float = 0) -> tuple[fl
     return time.perf_counter() - started, peak
 
 
-async def served(trace: Path, cache: Path) -> dict[str, float]:
+async def session(cache: Path, calls: Sequence[tuple[str, Mapping[str, str]]]) -> list[float]:
+    """Start a server. Gives the seconds until it has listed its tools, and then those of each call."""
     environment = os.environ | {"TRACELENS_CACHE_DIR": str(cache)}
     started = time.perf_counter()
     async with Client(StdioServerParameters(command=SERVER[0], args=SERVER[1:], env=environment)) as client:
         await client.list_tools()
-        figures = {"start to tools/list": time.perf_counter() - started}
-        seconds = []
-        for tool, arguments in [("top_ops", {}), *WARM_CALLS]:
-            started = time.perf_counter()
-            answer = await client.call_tool(tool, {"trace": str(trace), **arguments})
-            if answer.is_error and "not_available" not in str(answer.content):  # a trace may hold no memory events
-                sys.exit(f"{tool} failed")
-            seconds.append(time.perf_counter() - started)
-    return figures | {
-        "first answer from the disk cache": seconds[0],
-        "median tool call": statistics.median(seconds[1:]),
+        seconds = [time.perf_counter() - started]
+        # The client takes up to 50 ms to compile a tool's output schema, which is none of the server's time.
+        with mock.patch.object(client.session, "validate_tool_result"):
+            for tool, arguments in calls:
+                started = time.perf_counter()
+                answer = await client.call_tool(tool, dict(arguments))
+                if answer.is_error and "not_available" not in str(answer.content):  # a trace may hold no memory events
+                    sys.exit(f"{tool} failed")
+                seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+async def served(trace: Path, cache: Path) -> dict[str, float]:
+    """Time calls on a trace that a server has just loaded into this empty cache, and first calls to later servers."""
+    on_trace = [(tool, {"trace": str(trace), **arguments}) for tool, arguments in WARM_CALLS]
+    load = ("load_trace", {"path": str(trace)})
+    start, _, *seconds = await session(cache, [load, *on_trace])
+    return {
+        "start to tools/list": start,
+        "first answer from the disk cache": (await session(cache, on_trace[:1]))[-1],
+        "findings as the first question": (await session(cache, [load, on_trace[-1]]))[-1],
+        "median tool call": statistics.median(seconds),
+        "slowest tool call": max(seconds),
         **{
             f"  {tool} {arguments.get('by', '')}": each
-            for (tool, arguments), each in zip(WARM_CALLS, seconds[1:], strict=True)
+            for (tool, arguments), each in zip(WARM_CALLS, seconds, strict=True)
         },
     }
 
@@ -99,7 +113,7 @@ def main() -> None:
         analyze = [*SERVER, "analyze", trace, "-o", scratch / "report"]
         peaks = {"cold analyze": timed(analyze, scratch / "sampled", sample_s=SAMPLE_S)[1]}
         figures = {"cold analyze": min(timed(analyze, scratch / f"cache{run}")[0] for run in range(2))}
-        figures |= asyncio.run(served(trace, scratch / "cache0"))
+        figures |= asyncio.run(served(trace, scratch / "served"))
         if options.hta:
             hta = [options.hta, "-c", HTA, trace]
             figures["HolisticTraceAnalysis"] = timed(hta, scratch)[0]

@@ -1,4 +1,5 @@
 import gzip
+import mmap
 import os
 import pickle
 import sys
@@ -8,6 +9,7 @@ import pytest
 import tracelens_mcp
 from tests.synthetic.builder import TraceBuilder
 from tests.synthetic.snapshots import MB, SnapshotBuilder, backward_and_update, forward, train, with_model
+from tracelens_mcp.engine.loading import snapshots
 from tracelens_mcp.engine.runtime.errors import TraceLensError
 
 # Four layers keep 20 MB each, beside 12 MB of weights and 24 MB of moments. The backward pass starts with 1 + 3 MB.
@@ -341,3 +343,16 @@ def test_a_small_pickle_that_needs_much_memory(ask, tmp_path, monkeypatch):
     path.write_bytes(b"\x80\x02\x8c\x08segmentsr\xff\xff\xff\x0f.")  # stores a string in slot 2**28 - 1 of the memo
     with pytest.raises(TraceLensError, match=r"too_large.*MAX_SNAPSHOT_BYTES"):
         ask("memory", trace=path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_the_limit_on_memory_leaves_out_what_a_reused_process_already_holds(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACELENS_MAX_SNAPSHOT_BYTES", str(10**8))
+    path = tmp_path / "s.pickle"
+    path.write_bytes(pickle.dumps(trained().content()))
+    held = mmap.mmap(-1, 10**9, mmap.MAP_PRIVATE)  # counts against the limit, and takes no memory
+
+    with held:
+        (snapshot,) = snapshots._read_within_limit(path)
+
+    assert snapshot.history.allocated.max() == PEAK

@@ -19,6 +19,7 @@ def private_registry(monkeypatch):
     registry._load_all.cache_clear()
     yield
     registry._named_model.cache_clear()
+    registry._any_pattern.cache_clear()
 
 
 def test_a_user_can_model_their_own_op(private_registry):
@@ -30,6 +31,15 @@ def test_a_user_can_model_their_own_op(private_registry):
     )
     assert work("mine::scan_v2", t(10)) == (7, 20)
     assert category_of(call("mine::scan_v2"), "kernel") == "ssm_fwd"
+
+
+@pytest.mark.parametrize("pattern", [r"(?i)MINE::a_a", r"mine::(\w)_\1", r"mine::(?P<x>\w)_(?P=x)"])
+def test_a_users_pattern_keeps_its_flags_and_groups_among_the_others(private_registry, pattern):
+    registry.register_cost_model(re.compile(pattern), lambda *_: Cost(7, 8, None, "mine"))
+    registry.register_cost_model(re.compile(r"(other)::op"), lambda *_: None)
+
+    assert work("mine::a_a") == (7, 8)
+    assert cost("mine::a_b") is None
 
 
 def test_the_environment_names_a_module_of_models(private_registry, tmp_path, monkeypatch):

@@ -27,3 +27,12 @@ def test_a_pool_comes_back_whole_however_many_row_groups_it_takes(tmp_path, monk
     content = (tmp_path / "pool").read_bytes()
     assert parquet.read_names(content) == names
     assert list(parquet.read_blobs(content)) == [name.encode() for name in names]
+
+
+@pytest.mark.parametrize(("largest", "bytes_each"), [(2**31 - 1, 4), (2**31, 8)])
+def test_ids_take_32_bits_only_where_all_of_them_fit(tmp_path, largest, bytes_each):
+    parquet.write_table(HostSpans.of(start=[0, 1], correlation=[-1, largest]).narrowed(), tmp_path / "table")
+
+    read = parquet.read_table(HostSpans, (tmp_path / "table").read_bytes())
+
+    assert (read.correlation.tolist(), read.correlation.itemsize) == ([-1, largest], bytes_each)

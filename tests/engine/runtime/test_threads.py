@@ -47,3 +47,8 @@ def test_an_error_ahead_stays_on_its_thread():
         assert failing.wait(30)
 
     assert done == []
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5])
+def test_the_halves_of_a_map_come_back_in_order(count):
+    assert threads.map_in_halves(str, range(count)) == list("01234"[:count])

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracelens_mcp.engine.trace.arrays import Groups, Ragged, first_match, occurrence
+from tracelens_mcp.engine.trace.arrays import Groups, Ragged, as_slice, consecutive, first_match, occurrence
+from tracelens_mcp.engine.trace.tables import interned
 
 keys = st.one_of(st.integers(-2, 3), st.sampled_from([2**62, -(2**62)]))
 
@@ -46,3 +47,28 @@ def test_ragged_lists_keep_their_order_and_can_be_joined_in_any():
     lists = Ragged.of(np.array([10, 20, 30, 40]), np.array([2, 0, 2, 0]), 3)
     assert [lists[index].tolist() for index in range(3)] == [[20, 40], [], [10, 30]]
     assert lists.joined(np.array([2, 1, 0])).tolist() == [10, 30, 20, 40]
+
+
+def test_an_empty_list_has_no_maximum_and_takes_none_from_its_neighbour():
+    lists = Ragged.of(np.array([0, 1, 2]), np.array([1, 1, 3]), 5)
+
+    assert lists.maxima(np.array([-4.0, -2.0, 9.0]), 0).tolist() == [0, -2, 0, 9, 0]
+
+
+def test_ranges_are_listed_one_after_another():
+    assert consecutive(np.array([7, 3, 0]), np.array([9, 3, 1])).tolist() == [7, 8, 0]
+
+
+@given(st.sets(st.integers(0, 5)))
+def test_a_slice_selects_what_its_positions_do(chosen):
+    positions = np.array(sorted(chosen), np.int64)
+
+    assert np.arange(6)[as_slice(positions)].tolist() == sorted(chosen)
+
+
+@given(st.lists(st.integers(-3, 3)))  # -1 and -2 have the same hash
+def test_values_are_interned_in_the_order_first_seen(values):
+    codes, pool = interned(values)
+
+    assert pool == list(dict.fromkeys(values))
+    assert [pool[code] for code in codes] == values

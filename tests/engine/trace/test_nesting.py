@@ -51,3 +51,10 @@ def test_an_annotation_is_found_past_a_frame_that_crosses_its_end():
 
     assert parents(host.thread, host.end).tolist() == [-1, -1, 1]
     assert SpanLayer(host, host.kind == HostKind.ANNOTATION).around(np.array([2, -1])).tolist() == [0, -1]
+
+
+def test_going_outwards_ends_with_the_outermost_span_of_the_deepest_row():
+    host = in_tree_order([(0, 0, 9, HostKind.MODULE), (0, 1, 7, HostKind.FRAME), (0, 2, 5, HostKind.MODULE)])
+    modules = SpanLayer(host, host.kind == HostKind.MODULE)
+
+    assert [level.tolist() for level in modules.outwards(np.array([2, -1, 0]))] == [[2, -1, 0], [0, -1, -1]]

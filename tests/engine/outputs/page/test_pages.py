@@ -10,7 +10,7 @@ from tests.synthetic.builder import TraceBuilder
 from tests.synthetic.operands import tensor
 from tests.synthetic.viewed import MARKUP, many_launches, training
 from tracelens_mcp.engine.findings.ranking import rank_findings
-from tracelens_mcp.engine.outputs.page import pages
+from tracelens_mcp.engine.outputs.page import pages, runs
 from tracelens_mcp.engine.outputs.page.packing import pack
 from tracelens_mcp.engine.outputs.page.runs import Allowance
 from tracelens_mcp.engine.runtime.errors import TraceLensError
@@ -68,6 +68,18 @@ def test_the_flame_graph_sums_gpu_time_by_module(page_of):
         "ReLU": 2000,
         "aten::relu": 2000,
     }
+
+
+def test_the_flame_graph_sums_the_shortest_of_very_many_ops(page_of, monkeypatch):
+    monkeypatch.setattr(runs, "_MOST_OPS", 2)
+    b = TraceBuilder()
+    for time_us in (10, 40, 20, 30):
+        with b.module("Block_0"), b.op(f"mine::op_{time_us}"):
+            b.kernel("kernel", time_us)
+
+    times = {node["name"]: node["time_us"] for node in page_of(b)["runs"][0]["flame"]}
+
+    assert times == {"All GPU work": 100, "Block": 100, "mine::op_40": 40, "mine::op_30": 30, "Other ops": 30}
 
 
 def test_nothing_from_the_metadata_is_in_the_page(page_of, tmp_path):
