@@ -83,6 +83,9 @@ def _step_prediction(result: WhatIf) -> str:
     if result.unprofiled_step_us is not None and result.predicted_unprofiled_step_us is not None:
         before, after = duration(result.unprofiled_step_us), duration(result.predicted_unprofiled_step_us)
         text += f" Without the profiler, {before} would become {after}."
+    if result.warm_step_us is not None and result.predicted_warm_step_us is not None:
+        before, after = duration(result.warm_step_us), duration(result.predicted_warm_step_us)
+        text += f" Without its warm-up, which later steps do not have, {before} would become {after}."
     return text
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from tracelens_mcp.engine.analyses.shared.replay.step_time import (
     unprofiled_step,
     without_profiler,
 )
+from tracelens_mcp.engine.analyses.shared.replay.warm_step import warm_steps_us
 from tracelens_mcp.engine.analyses.shared.roofline_bound import arch_for
 from tracelens_mcp.engine.analyses.shared.wall_time import wall_span
 from tracelens_mcp.engine.catalogue.spans import is_within_module, module_class, without_layer_numbers
@@ -89,6 +91,8 @@ def what_if(
     busy_us = _busy_ns(graph, replay_changes, together) / 1000
     [step] = predict_steps(view, [[]])
     changed = predict_replayed_step(view, together, unprofiled) if changes else step
+    warm_us = warm_steps_us(view, [[], replay_changes], partial(predict_steps, view))
+    before_us, after_us = warm_us or (step.stopwatch_us, changed.stopwatch_us)
     saving_without_host = without_host_us - next(outcomes).total_us
     alone = [(each.total_us, recorded_step_us(view, each)) for each in outcomes] or [(predicted, changed.step_us)]
     wall_us = wall_span(view).total / 1000 - changed.wall_saving_us
@@ -100,6 +104,8 @@ def what_if(
         high_step_us=high_us,
         unprofiled_step_us=step.unprofiled_step_us,
         predicted_unprofiled_step_us=changed.unprofiled_step_us,
+        warm_step_us=before_us if warm_us else None,
+        predicted_warm_step_us=after_us if warm_us else None,
         wall_saving_us=changed.wall_saving_us,
         baseline_us=baseline,
         predicted_us=predicted,
@@ -107,7 +113,7 @@ def what_if(
         saving_us=baseline - predicted,
         saving_pct=100 * (baseline - predicted) / baseline if baseline else None,
         saving_without_host_us=saving_without_host,
-        projection=run.describe(step, changed, unprofiled_changes, unprofiled) if run else None,
+        projection=run.describe(before_us, after_us, unprofiled_changes, unprofiled) if run else None,
         changes=[
             _change_row(graph, each, baseline - total_us, step_us)
             for each, (total_us, step_us) in zip(resolved, alone, strict=False)
@@ -362,7 +368,7 @@ def _artefact_notices(view: View, changes: Sequence[Change]) -> list[Notice]:
         effect = "A change to the host or its waits can shorten that too, so the saving may not recur."
     elif any(change.gpu or change.batch_scale for change in changes):
         code = "includes_one_off_time"
-        effect = "The prediction keeps it, so it may understate the throughput."
+        effect = "The predicted recording keeps it, and the throughput leaves out only the warm-up."
     else:
         return []
     parts = excused_idle_ns(view)

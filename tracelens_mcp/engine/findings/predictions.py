@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracelens_mcp.engine.analyses.shared.idle_causes import idle_by_cause
 from tracelens_mcp.engine.analyses.shared.replay.change import ReplayChange
 from tracelens_mcp.engine.analyses.shared.replay.step_time import Scenario, StepPrediction, predict_steps
-from tracelens_mcp.engine.analyses.shared.typical_step import step_cycle
+from tracelens_mcp.engine.analyses.shared.replay.warm_step import warm_steps_us
 from tracelens_mcp.engine.findings.finding import Finding
-from tracelens_mcp.engine.findings.shared import in_a_step_us
 from tracelens_mcp.engine.trace.view import View
-
-_NOTICEABLE_WARM_UP_SHARE = 0.05  # of a step; with less, the plan's percentages hardly differ from a warm step's
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,7 @@ class Prediction(StepPrediction):
     @property
     def real_step_us(self) -> float:
         """The time that users will see: with neither warm-up nor the profiler, as far as those are known."""
-        return _without_profiler_us(self) if self.warm_step_us is None else self.warm_step_us
+        return self.stopwatch_us if self.warm_step_us is None else self.warm_step_us
 
 
 class Replays:
@@ -32,9 +28,6 @@ class Replays:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._warm_up_us = _warm_up_us(view)
-        warm_up = idle_by_cause(view)["warm_up"] if self._warm_up_us else None
-        self._no_warm_up = ReplayChange(host=warm_up, host_factor=0) if warm_up else None
         self._known: dict[frozenset[Finding], Prediction] = {}
         self._steps: dict[tuple[frozenset[ReplayChange], bool], StepPrediction] = {}
 
@@ -53,20 +46,15 @@ class Replays:
     def _predictions(self, scenarios: Sequence[Scenario]) -> list[Prediction]:
         """Replay the scenarios as recorded and, where the step holds warm-up, again without that."""
         unchanged, *steps = self._within_claims([[], *scenarios])
-        warm_us: Sequence[float | None] = [None] * len(steps)
-        now_us = _without_profiler_us(unchanged)
-        if self._no_warm_up:
-            warm = self._within_claims([[*changes, self._no_warm_up] for changes in ([], *scenarios)])
-            # The replay shortens only the host's work. Warm-up inside a launch or a blocking call stays in it.
-            left_us = max(self._warm_up_us - (unchanged.step_us - warm[0].step_us), 0)
-            now_us, *warm_us = (round(max(_without_profiler_us(step) - left_us, 0), 3) for step in warm)
+        warm = warm_steps_us(self._view, [[], *scenarios], self._within_claims)
+        now_us = warm[0] if warm else unchanged.stopwatch_us
 
         def prediction(step: StepPrediction, warm_step_us: float | None) -> Prediction:
-            after_us = _without_profiler_us(step) if warm_step_us is None else warm_step_us
+            after_us = step.stopwatch_us if warm_step_us is None else warm_step_us
             saving_pct = round(100 * (1 - after_us / now_us), 2) if now_us else 0.0
             return Prediction(step.step_us, step.unprofiled_step_us, step.wall_saving_us, saving_pct, warm_step_us)
 
-        return list(map(prediction, steps, warm_us))
+        return list(map(prediction, steps, warm[1:] if warm else [None] * len(steps)))
 
     def _within_claims(self, scenarios: Sequence[Scenario]) -> list[StepPrediction]:
         """Replay the scenarios, so that what a claim withholds from a fix on the host is not credited to the kernels.
@@ -100,16 +88,6 @@ def _scored(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.saving]
 
 
-def _without_profiler_us(step: StepPrediction) -> float:
-    return step.step_us if step.unprofiled_step_us is None else step.unprofiled_step_us
-
-
-def _warm_up_us(view: View) -> float:
-    """Give the warm-up in the typical step, or zero if it is not noticeable. With any, no step is steady."""
-    time_us = in_a_step_us(view, idle_by_cause(view).get("warm_up"))
-    return time_us if time_us >= _NOTICEABLE_WARM_UP_SHARE * (step_cycle(view).step_us or 0) else 0
-
-
 def _changes_only_kernels(change: ReplayChange) -> bool:
     return change.host is None and change.claim_ns is None and not len(change.dropped_syncs)
 
@@ -120,7 +98,7 @@ def _mixes_claims_and_kernels(changes: Scenario) -> bool:
 
 def _moved(start: StepPrediction, before: StepPrediction, after: StepPrediction) -> StepPrediction:
     """Move the times of `start` by as much as `after` differs from `before`."""
-    unprofiled_us = _without_profiler_us(start) + _without_profiler_us(after) - _without_profiler_us(before)
+    unprofiled_us = start.stopwatch_us + after.stopwatch_us - before.stopwatch_us
     return StepPrediction(
         round(start.step_us + after.step_us - before.step_us, 3),
         None if start.unprofiled_step_us is None else round(unprofiled_us, 3),

@@ -7,7 +7,6 @@ import numpy as np
 
 from tracelens_mcp.engine.analyses.shared.idle_causes import excused_idle_ns, idle_by_cause
 from tracelens_mcp.engine.analyses.shared.replay.change import ReplayChange
-from tracelens_mcp.engine.analyses.shared.typical_step import step_cycle
 from tracelens_mcp.engine.analyses.shared.wall_time import wall_idle
 from tracelens_mcp.engine.catalogue.spans import is_python_frame
 from tracelens_mcp.engine.findings.finding import DataTable, Saving
@@ -16,7 +15,6 @@ from tracelens_mcp.engine.results.idle_gaps import Cause
 from tracelens_mcp.engine.runtime.text import duration, percent
 from tracelens_mcp.engine.trace.columns import Floats, Ints
 from tracelens_mcp.engine.trace.intervals import Intervals
-from tracelens_mcp.engine.trace.view import View
 
 MAJORITY = 0.5  # a finding says "mostly", and advises accordingly, of more than this share
 _DILUTED_RATIO = 1.25  # a judgement of when a share of the whole recording would mislead
@@ -41,12 +39,6 @@ def unclaimed_idle(context: RuleContext, cause: Cause) -> Intervals | None:
         return None
     left = idle & context.unclaimed_idle
     return left if context.is_worth_scoring(left.total / 1000) else None
-
-
-def in_a_step_us(view: View, time: Intervals | None) -> float:
-    """Measure how much of this time lies in the typical step."""
-    cycle = step_cycle(view)
-    return cycle.typical(time.overlap(cycle.start, cycle.end)) / 1000 if time and cycle.step_us else 0
 
 
 def gap_lengths(context: RuleContext, idle: Intervals) -> Ints:

@@ -3,7 +3,7 @@
 from tracelens_mcp.engine.analyses.shared.groupings import compute_categories
 from tracelens_mcp.engine.analyses.shared.replay.step_time import unprofiled_step
 from tracelens_mcp.engine.analyses.shared.timeline import breakdown_of
-from tracelens_mcp.engine.analyses.shared.typical_step import backlog, unrecorded_work
+from tracelens_mcp.engine.analyses.shared.typical_step import backlog, in_a_step_us, unrecorded_work
 from tracelens_mcp.engine.analyses.shared.workload import Trait
 from tracelens_mcp.engine.catalogue.categories import Category
 from tracelens_mcp.engine.findings.fixes import settings
@@ -11,7 +11,7 @@ from tracelens_mcp.engine.findings.plan import PLAN_FLOOR_PCT, FixGroup
 from tracelens_mcp.engine.findings.predictions import Prediction
 from tracelens_mcp.engine.findings.ranking import Ranked, Ranking
 from tracelens_mcp.engine.findings.rule import SCORE_FLOOR_PCT, RuleContext
-from tracelens_mcp.engine.findings.shared import in_a_step_us, share_in_words
+from tracelens_mcp.engine.findings.shared import share_in_words
 from tracelens_mcp.engine.runtime.text import duration, duration_beside, percent, sentence
 
 SAME_STEP_SHARE = 0.01  # a profiler's cost under this share of a step is within the estimate's error

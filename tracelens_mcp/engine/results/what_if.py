@@ -120,6 +120,9 @@ class WhatIf(Scoped):
     """As a stopwatch would show it. Also null for a profiler that is not calibrated; assumptions says so."""
     predicted_unprofiled_step_us: Micros | None
     """With the changes, as a stopwatch would show it."""
+    warm_step_us: Micros | None = None
+    """Without warm-up too. Null, as is the next, unless a typical step holds some."""
+    predicted_warm_step_us: Micros | None = None
     wall_saving_us: Micros
     """Over all steps in scope, with the host's time at their edges."""
     baseline_us: Micros

@@ -159,6 +159,23 @@ def test_a_one_off_stall_is_flagged_and_does_not_grow(ask, tmp_path):
     assert result.high_step_us < 1.2 * (100_000 + 5 * 2 * 1400)
 
 
+def test_throughput_is_that_of_a_step_without_its_warm_up(ask, tmp_path):
+    def with_stall(stall_us):
+        b = TraceBuilder()
+        forward(b)
+        b.synchronize()
+        if stall_us:
+            b.api_call("cuModuleLoad", stall_us)
+        forward(b)
+        return ask("what_if", trace=b.write(tmp_path / f"{stall_us}.json"), changes=[{"batch_scale": 4}]).result
+
+    warm, cold = with_stall(0), with_stall(100_000)
+
+    assert warm.warm_step_us is None
+    assert cold.predicted_warm_step_us == pytest.approx(warm.predicted_unprofiled_step_us, rel=0.02)
+    assert cold.projection.throughput_ratio == pytest.approx(warm.projection.throughput_ratio, rel=0.02)
+
+
 def test_less_than_one_sample_is_flagged(predict):
     for scale, codes in ((1 / BATCH, []), (1 / 16, ["batch_below_one"])):
         assert [notice.code for notice in predict([forward], {"batch_scale": scale}).warnings] == codes

@@ -16,7 +16,7 @@ from tracelens_mcp.engine.analyses.shared.replay.change import ReplayChange
 from tracelens_mcp.engine.analyses.shared.replay.critical_path import GAPS, HOST, OTHER_WAITS, critical_path
 from tracelens_mcp.engine.analyses.shared.replay.graph import graph_of
 from tracelens_mcp.engine.analyses.shared.replay.solver import Replay
-from tracelens_mcp.engine.analyses.shared.replay.step_time import Scenario, StepPrediction
+from tracelens_mcp.engine.analyses.shared.replay.step_time import Scenario
 from tracelens_mcp.engine.analyses.shared.replay.step_timer import step_timer_of
 from tracelens_mcp.engine.analyses.shared.roofline_bound import arch_for, roofline_bound_of
 from tracelens_mcp.engine.analyses.shared.typical_step import backlog, step_cycle
@@ -110,10 +110,9 @@ class ProjectedRun:
             for math, other in self._missing.items()
         ]
 
-    def describe(self, before: StepPrediction, after: StepPrediction, scenario: Scenario, replay: Replay) -> Projection:
-        """Describe the predicted job. `scenario` and its `replay` are without the profiler, where its cost is known."""
+    def describe(self, before_us: float, after_us: float, scenario: Scenario, replay: Replay) -> Projection:
+        """Describe the predicted job from its warm steps. All is without the profiler, where its cost is known."""
         view, size = self._view, self._batch.size
-        before_us, after_us = (step.unprofiled_step_us or step.step_us for step in (before, after))
         has_steps = step_cycle(view).source != "whole_trace"
         modelled_ns = sum(group.time_ns for group in self._work.costs)
         fit = memory_fit(view, self._source, self._move.target if self._move else None, self._scale)

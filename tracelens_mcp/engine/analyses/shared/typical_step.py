@@ -83,6 +83,12 @@ def step_cycle(view: View) -> StepCycle:
     )
 
 
+def in_a_step_us(view: View, time: Intervals | None) -> float:
+    """Measure how much of this time lies in the typical step."""
+    cycle = step_cycle(view)
+    return cycle.typical(time.overlap(cycle.start, cycle.end)) / 1000 if time and cycle.step_us else 0
+
+
 @memoised
 def step_kinds(view: View) -> NDArray[np.str_]:
     """Give each of the trace's steps its kind: a server's phase, or whether it updates the weights."""

@@ -10,6 +10,7 @@ Read the modules in this order:
 - `longest_paths`: the two fast ways in which the solver works out each node's time.
 - `step_timer`: reads the wall time and the time of a step off a replay.
 - `step_time`: `predict_steps` is the entry point, and `unprofiled_step` takes the profiler's cost out.
+- `warm_step`: takes the warm-up out too, where every recorded step has some.
 - `critical_path`: the chain of work that sets a replay's total.
 
 To replay a new kind of change, add a field to `ReplayChange`, apply it in `solver.weights_of`, and bound what it can

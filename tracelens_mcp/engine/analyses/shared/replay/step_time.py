@@ -42,6 +42,11 @@ class StepPrediction:
     step_saving_pct: float
     """The share of a step that goes: without the profiler where that is known, and otherwise as recorded."""
 
+    @property
+    def stopwatch_us(self) -> float:
+        """The step without the profiler where that is known, and otherwise as recorded."""
+        return self.step_us if self.unprofiled_step_us is None else self.unprofiled_step_us
+
 
 @dataclass(frozen=True)
 class UnprofiledStep:
