@@ -77,23 +77,23 @@ class Trace:
         return [self.names[name] for name in distinct(self.host.name[self.host.kind == kind]).tolist()]
 
     @memoised
-    def _is_span_name(self) -> Mask:
+    def _is_span_name(self, *, with_modules: bool) -> Mask:
         is_used = np.zeros(len(self.names), np.bool_)
-        is_used[self.host.name] = True
+        is_used[self.host.name if with_modules else self.host.name[self.host.kind != HostKind.MODULE]] = True
         return is_used
 
     def span_names(self) -> Iterator[str]:
         """Yield the distinct names of all spans."""
-        return itertools.compress(self.names, self._is_span_name().tobytes())
+        return itertools.compress(self.names, self._is_span_name(with_modules=True).tobytes())
 
     @memoised
     def rows_named(self, test: Callable[[str], object]) -> Ints:
-        """Find the host rows whose name passes the test.
+        """Find the host rows whose name passes the test. The names of modules, which users choose, are not tried.
 
         The answer is kept under the test, so pass a module's function or a pattern's method, and never a lambda.
         """
-        passes = self._is_span_name().copy()
-        passes[self._is_span_name()] = np.fromiter(map(bool, map(test, self.span_names())), np.bool_)
+        tested, passes = self._is_span_name(with_modules=False), np.zeros(len(self.names), np.bool_)
+        passes[tested] = np.fromiter(map(bool, map(test, itertools.compress(self.names, tested.tobytes()))), np.bool_)
         return np.flatnonzero(passes[self.host.name]) if passes.any() else np.zeros(0, np.int64)
 
     def spans_named(self, test: Callable[[str], object]) -> Mask:

@@ -287,7 +287,7 @@ def _tidy_names(host: HostSpans, gpu: GpuEvents, pool: Iterable[object]) -> tupl
 
 def _tidy_blobs(host: HostSpans, gpu: GpuEvents, written: Sequence[bytes]) -> tuple[HostSpans, GpuEvents, list[bytes]]:
     """Renumber the blobs into a pool of only those in use. An empty one becomes NONE."""
-    used = np.union1d(distinct(host.args), distinct(gpu.args))
+    used = distinct(np.concatenate([host.args, gpu.args]))
     used = used[named(written, used, b"{}".__ne__)]
     renumbered = np.full(len(written), NONE, np.int32)
     renumbered[used] = np.arange(len(used))
