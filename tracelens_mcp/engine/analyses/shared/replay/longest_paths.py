@@ -24,7 +24,7 @@ from tracelens_mcp.engine.trace.memo import memoised
 from tracelens_mcp.engine.trace.view import View
 
 NODES_PER_STRETCH = 25  # a plain loop settles this many nodes in the time that a stretch's array calls take
-STRETCH_CELLS = 1000  # Nodes times scenarios in a stretch, from which on its array calls cost little beside its work.
+STRETCH_CELLS = 1000  # With this many nodes times scenarios in a stretch, a larger batch only takes more memory.
 LEAST_BATCH = 2  # Scenarios, so that each of two threads has one.
 SEGMENT_TIME_SHARE = 0.1  # What settling segments side by side takes, as a share of a plain loop's time.
 MAX_SEGMENT_FACTOR = 4  # Times the intended size. A longer segment would hold all the others up.
