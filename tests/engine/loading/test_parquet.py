@@ -22,11 +22,11 @@ def test_a_table_comes_back_whole_and_a_column_of_one_value_takes_no_memory(tmp_
 @pytest.mark.parametrize("length", [0, 1, 3, 7])
 def test_a_pool_comes_back_whole_however_many_row_groups_it_takes(tmp_path, monkeypatch, length):
     monkeypatch.setattr(parquet, "_ROW_GROUP_VALUES", 3)
-    names = ["é" * index for index in range(length)]
-    parquet.write_pool(map(str.encode, names), tmp_path / "pool")
-    content = (tmp_path / "pool").read_bytes()
-    assert parquet.read_names(content) == names
-    assert list(parquet.read_blobs(content)) == [name.encode() for name in names]
+    names, blobs = ["é" * index for index in range(length)], [b"\xff" * index for index in range(length)]
+    parquet.write_pool(map(str.encode, names), tmp_path / "names")
+    parquet.write_pool(blobs, tmp_path / "blobs")
+    assert parquet.read_names((tmp_path / "names").read_bytes()) == names
+    assert list(parquet.read_blobs((tmp_path / "blobs").read_bytes())) == blobs
 
 
 @pytest.mark.parametrize(("largest", "bytes_each"), [(2**31 - 1, 4), (2**31, 8)])

@@ -91,7 +91,7 @@ def what_if(
     busy_us = _busy_ns(graph, replay_changes, together) / 1000
     [step] = predict_steps(view, [[]])
     changed = predict_replayed_step(view, together, unprofiled) if changes else step
-    warm_us = warm_steps_us(view, [[], replay_changes], partial(predict_steps, view))
+    warm_us = warm_steps_us(view, [replay_changes], partial(predict_steps, view))
     before_us, after_us = warm_us or (step.stopwatch_us, changed.stopwatch_us)
     saving_without_host = without_host_us - next(outcomes).total_us
     alone = [(each.total_us, recorded_step_us(view, each)) for each in outcomes] or [(predicted, changed.step_us)]

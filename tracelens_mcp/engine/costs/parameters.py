@@ -14,14 +14,14 @@ MemoryFormat = Literal["channels_first", "channels_last"]
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False, field_specifiers=(field,))
 class Parameters(Mapping[str, Any]):
-    """The base of each family's parameters. A subclass is a dataclass with keyword-only fields.
+    """The base of each family's parameters. A subclass is a frozen dataclass with keyword-only fields.
 
     A field that defaults to None applies to only some ops of the family, and is left out of the mapping while it is
     None. Any other field that is None is unknown, and is shown.
     """
 
     def __init_subclass__(cls) -> None:
-        dataclass(kw_only=True, eq=False)(cls)  # frozen for the type checker alone, as that builds twice as fast
+        dataclass(frozen=True, kw_only=True, eq=False)(cls)
 
     def __getitem__(self, name: str) -> Any:
         value = vars(self)[name]

@@ -46,7 +46,7 @@ class Replays:
     def _predictions(self, scenarios: Sequence[Scenario]) -> list[Prediction]:
         """Replay the scenarios as recorded and, where the step holds warm-up, again without that."""
         unchanged, *steps = self._within_claims([[], *scenarios])
-        warm = warm_steps_us(self._view, [[], *scenarios], self._within_claims)
+        warm = warm_steps_us(self._view, scenarios, self._within_claims)
         now_us = warm[0] if warm else unchanged.stopwatch_us
 
         def prediction(step: StepPrediction, warm_step_us: float | None) -> Prediction:

@@ -24,7 +24,7 @@ class Projection(Model):
     recorded_batch_size: int | None
     """Null where the shapes do not tell it."""
     throughput_ratio: float | None
-    """Samples a second, as a multiple of the recorded job's. Both are without warm-up and the profiler."""
+    """Samples a second, as a multiple of the recorded job's. Both leave out warm-up and any known profiler cost."""
     samples_per_s: float | None
     """Likewise, on this GPU, with one batch a step."""
     limited_by: Limit | None

@@ -123,6 +123,7 @@ class WhatIf(Scoped):
     warm_step_us: Micros | None = None
     """Without warm-up too. Null, as is the next, unless a typical step holds some."""
     predicted_warm_step_us: Micros | None = None
+    """With the changes."""
     wall_saving_us: Micros
     """Over all steps in scope, with the host's time at their edges."""
     baseline_us: Micros

@@ -55,7 +55,7 @@ def modelled(trace: Trace, rows: Ints, test: Callable[[CostModel], object] = boo
     """Mark the op rows whose name has a cost model that passes the test."""
     models, of_name = named_models(trace)
     passing = np.array([model is not None and bool(test(model)) for model in models], np.bool_)
-    return lookup(lookup(passing, of_name, False), lookup(trace.host.name, rows), False)
+    return lookup(passing, lookup(of_name, lookup(trace.host.name, rows)), False)
 
 
 @memoised

@@ -44,7 +44,7 @@ def graft(replay: Trace, launches: Sequence[GraphLaunch]) -> Recording:
 
     gpu = replay.gpu
     changed = {name: np.array(getattr(gpu, name)) for name in (*_COLUMNS, "joined")}
-    has_grid = lookup(np.array([b'"grid"' in blob for blob in replay.recording.blobs], np.bool_), gpu.args, False)
+    has_grid = replay.recording.has_key(gpu.args, "grid")
     for match, replays in by_match.items():
         paired = match.alignment.node >= 0
         events, nodes = np.stack(replays)[:, paired], match.alignment.node[paired]

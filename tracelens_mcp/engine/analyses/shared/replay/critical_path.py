@@ -9,7 +9,7 @@ from tracelens_mcp.engine.analyses.shared.groupings import by_category
 from tracelens_mcp.engine.analyses.shared.replay.change import ReplayChange
 from tracelens_mcp.engine.analyses.shared.replay.graph import Graph
 from tracelens_mcp.engine.analyses.shared.replay.solver import Replay, Weights, weights_of
-from tracelens_mcp.engine.trace.arrays import Groups
+from tracelens_mcp.engine.trace.arrays import Groups, consecutive
 from tracelens_mcp.engine.trace.columns import NONE, Ints, Mask
 
 HOST = "host"  # The host's own work.
@@ -72,6 +72,4 @@ def _walk(parent: Ints, stretch_start: Ints, node: int) -> Ints:
         ends.append(node)
         node = parents[starts[node]]
     last = np.array(ends[::-1])
-    lengths = last - stretch_start[last] + 1
-    path: Ints = np.arange(lengths.sum()) + np.repeat(last + 1 - np.cumsum(lengths), lengths)
-    return path
+    return consecutive(stretch_start[last], last + 1)

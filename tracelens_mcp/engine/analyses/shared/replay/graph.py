@@ -69,8 +69,24 @@ class Graph:
         """The nodes of each run's GPU events."""
         return Ragged.of(self.event_node, self.submissions.run, len(self.submissions.run_start))
 
+    def host_floor(self, work: Floats) -> Floats:
+        """Return the least that each run can take, given the host's work ahead of each point.
+
+        A head start that the host had as the scope began is spent only once, so the host's own work is a floor.
+        """
+        return self._work_between_launches(work) - self._excess_work
+
     @cached_property
-    def between_launches(self) -> list[slice]:
+    def _excess_work(self) -> Floats:
+        """The work by which each run's unchanged floor would pass its measured span."""
+        measured = self.submissions.run_end - self.submissions.run_start
+        return np.maximum(self._work_between_launches(self.work) - measured, 0)
+
+    def _work_between_launches(self, work: Floats) -> Floats:
+        return np.array([work[run].sum() for run in self._between_launches], np.float64)
+
+    @cached_property
+    def _between_launches(self) -> list[slice]:
         """Each run's points after its first launch, up to its last. Other host work delays none of its events."""
         points, runs = self.points, len(self.submissions.run_start)
         launching = np.flatnonzero(points.launch >= 0)

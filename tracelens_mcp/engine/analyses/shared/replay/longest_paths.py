@@ -68,14 +68,18 @@ class _Layouts:
         return _stretches(self._graph, self._nodes)
 
     @cached_property
+    def _cuts(self) -> tuple[Ints, Mask]:
+        return _cut_into_segments(self._nodes, self.drains)
+
+    @property
     def nodes_left(self) -> int:
         """How many nodes would be settled one by one in spite of the segments."""
-        bounds, in_parallel = _cut_into_segments(self._nodes, self.drains)
+        bounds, in_parallel = self._cuts
         return int(np.diff(bounds)[~in_parallel].sum())
 
     @cached_property
     def segments(self) -> "Segments":
-        return Segments(self._nodes, self.drains)
+        return Segments(self._nodes, *self._cuts)
 
 
 @memoised
@@ -146,13 +150,11 @@ class Segments:
     Nodes are numbered by slot here: the anchors come first, and every edge points forwards.
     """
 
-    def __init__(self, nodes: Nodes, drains: Ints) -> None:
+    def __init__(self, nodes: Nodes, bounds: Ints, in_parallel: Mask) -> None:
         self._order = np.argsort(nodes.slot, kind="stable")
         self._place = place = np.empty(len(nodes), np.int64)
         place[self._order] = np.arange(len(nodes))
         self._before, self._source = place[self._order - 1], place[np.maximum(nodes.source, 0)[self._order]]
-
-        bounds, in_parallel = _cut_into_segments(nodes, drains)
         self._segments = list(zip(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()), in_parallel, strict=True))
         self._cell = self._lay_out(bounds[:-1][in_parallel], np.diff(bounds)[in_parallel])
 

@@ -182,19 +182,12 @@ def _outcome(
     graph: Graph, changes: Sequence[ReplayChange], times: Floats, work: Floats, opener_durations: Floats
 ) -> Replay:
     """Work out a scenario's total from its nodes' times."""
-    submissions, measured = graph.submissions, graph.submissions.run_end - graph.submissions.run_start
-    # A head start that the host had as the scope began is spent only once, so the host's own work is a floor.
-    # Unchanged, the floor must not pass the measured span.
-    floor = _work_between_launches(graph, work) - np.maximum(_work_between_launches(graph, graph.work) - measured, 0)
+    submissions, floor = graph.submissions, graph.host_floor(work)
     starts, ends = np.full(len(floor), np.inf), graph.event_nodes_of_run.maxima(times, 0)
     np.minimum.at(starts, submissions.run[graph.openers], times[graph.event_node[graph.openers]] - opener_durations)
     starts = np.where(submissions.run_opens < submissions.run_start, starts, submissions.run_start)
     spans, most_saved = np.maximum(ends - starts, 0), _total_saving_bound_ns(graph, changes)
-    saving = round(float(np.sum(measured - np.maximum(spans, floor))))
+    saving = round(float(np.sum(submissions.run_end - submissions.run_start - np.maximum(spans, floor))))
     withheld = saving - round(min(saving, most_saved))
     total_us = max(submissions.view.span.total - saving + withheld, 0) / 1000
     return Replay(times, work, starts, spans, floor, most_saved, withheld, total_us)
-
-
-def _work_between_launches(graph: Graph, work: Floats) -> Floats:
-    return np.array([work[run].sum() for run in graph.between_launches], np.float64)

@@ -23,15 +23,15 @@ class _WarmUp(NamedTuple):
 def warm_steps_us(
     view: View, scenarios: Sequence[Scenario], predict: Callable[[Sequence[Scenario]], list[StepPrediction]]
 ) -> list[float] | None:
-    """Predict each scenario's step without warm-up, and without the profiler where its cost is known.
+    """Predict the step as it is and then in each scenario, without warm-up and, where known, the profiler's cost.
 
     Return None if a typical step holds no warm-up worth taking out.
     """
     if (warm_up := _warm_up_of(view)) is None:
         return None
-    unchanged, *warm = predict([[*changes, warm_up.removal] for changes in ([], *scenarios)])
+    warm = predict([[*changes, warm_up.removal] for changes in ([], *scenarios)])
     # The replay shortens only the host's work. Warm-up inside a launch or a blocking call stays in it.
-    left_us = max(warm_up.time_us - ((step_cycle(view).step_us or 0) - unchanged.step_us), 0)
+    left_us = max(warm_up.time_us - ((step_cycle(view).step_us or 0) - warm[0].step_us), 0)
     return [round(max(step.stopwatch_us - left_us, 0), 3) for step in warm]
 
 
